@@ -1,0 +1,32 @@
+"""A starter kit for the Procgen competition. The names in `__all__` are its whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from procgen_kit.envs.procgen import make_envs
+    from procgen_kit.evaluation.policy import load_policy
+    from procgen_kit.learning.agent import Agent, Batch
+    from procgen_kit.learning.config import Config
+    from procgen_kit.settings import setting
+    from procgen_kit.training.algorithm import ProcgenAlgorithm
+
+__version__ = "1.0.0"
+__all__ = ["Agent", "Batch", "Config", "ProcgenAlgorithm", "load_policy", "make_envs", "setting"]
+
+# Imported on first use: torch, EnvPool and Ray each take seconds, and few callers need all three.
+_HOMES = {
+    "Agent": "learning.agent",
+    "Batch": "learning.agent",
+    "Config": "learning.config",
+    "ProcgenAlgorithm": "training.algorithm",
+    "load_policy": "evaluation.policy",
+    "make_envs": "envs.procgen",
+    "setting": "settings",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

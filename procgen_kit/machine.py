@@ -1,0 +1,97 @@
+"""What this process can really use: container limits count, not only the hardware."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from procgen_kit.errors import Refused
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpus: int
+    memory: int
+    gpus: float = 0
+    # What an existing Ray cluster has free for runners. None: runners share this machine.
+    cluster_cpus: int | None = None
+    cluster_gpus: float = 0
+
+
+def this_machine() -> Machine:
+    return Machine(usable_cpus(), usable_memory(), usable_gpus())
+
+
+def usable_cpus() -> int:
+    if given := os.environ.get("PROCGEN_KIT_CPUS"):
+        if not given.isdecimal() or int(given) < 1:
+            raise Refused(f"PROCGEN_KIT_CPUS is {given!r}. Set it to a whole number, or unset it.")
+        return int(given)
+    return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
+
+
+def cpu_quota(system: Path = Path("/")) -> float:
+    """The tightest CPU quota of this process's cgroup and its parents, in cores."""
+    quota = float("inf")
+    for folder in _cgroups("cpu", system):
+        words = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and words[0].isdecimal():
+            quota = min(quota, int(words[0]) / int(words[1]))
+    return quota
+
+
+def usable_memory(system: Path = Path("/")) -> int:
+    limits = [
+        int(word)
+        for folder in _cgroups("memory", system)
+        for word in _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+        if word.isdecimal()
+    ]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def usable_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() and not gpu_mismatch() else 0
+
+
+def gpu_mismatch() -> str | None:
+    """Says so if this torch build has no kernels for the first GPU."""
+    import torch
+
+    major, minor = torch.cuda.get_device_capability(0)
+    for arch in torch.cuda.get_arch_list():
+        kind, _, number = arch.rstrip("af").partition("_")
+        if not number.isdecimal():  # ROCm names its architectures otherwise
+            return None
+        built = divmod(int(number), 10)
+        if built <= (major, minor) and (kind == "compute" or built[0] == major):
+            return None
+    name = torch.cuda.get_device_name(0)
+    return f"torch {torch.__version__} has no kernels for the {name} (sm_{major}{minor})"
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB"
+
+
+def _cgroups(controller: str, system: Path) -> Iterator[Path]:
+    mount = system / "sys/fs/cgroup"
+    for entry in _words(system / "proc/self/cgroup"):
+        controllers, _, path = entry.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            base = mount / controller if controllers else mount
+            yield from (base / part for part in (own, *own.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
