@@ -1,0 +1,58 @@
+"""The residual network of the IMPALA paper (Espeholt et al. 2018), without its LSTM."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.second(self.first(x.relu()).relu_())
+        return y.add_(x)
+
+
+class Model(nn.Module):
+    """Each entry of `channels` is a stage that halves the picture.
+
+    `pooling: average` takes the mean of the last feature map in place of flattening it.
+    """
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        channels: Sequence[int] = (16, 32, 32),
+        pooling: Literal["none", "average"] = "none",
+        hidden: int = 256,
+    ) -> None:
+        super().__init__()
+        height, width, depth = observation_space.shape
+        layers: list[nn.Module] = []
+        for size in channels:
+            layers += [nn.Conv2d(depth, size, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]
+            layers += [Residual(size), Residual(size)]
+            height, width, depth = (height + 1) // 2, (width + 1) // 2, size
+        layers.append(nn.ReLU())
+        if pooling == "average":
+            layers.append(nn.AdaptiveAvgPool2d(1))
+            height = width = 1
+        layers += [nn.Flatten(), nn.Linear(height * width * depth, hidden), nn.ReLU()]
+        self.body = nn.Sequential(*layers)
+        self.policy = nn.Linear(hidden, int(action_space.n))
+        self.value = nn.Linear(hidden, 1)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                # A small head starts the policy uniform.
+                nn.init.xavier_uniform_(layer.weight, gain=0.01 if layer is self.policy else 1.0)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        # Permuting [N, H, W, C] gives torch's fast channels_last layout without moving a byte.
+        features = self.body(obs.permute(0, 3, 1, 2) / 255)
+        return self.policy(features), self.value(features).squeeze(-1)

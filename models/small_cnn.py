@@ -1,0 +1,35 @@
+"""Three strided convolutions: fast enough to learn on a laptop in minutes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Model(nn.Module):
+    def __init__(self, observation_space: Any, action_space: Any, hidden: int = 256) -> None:
+        super().__init__()
+        height, width, depth = observation_space.shape
+        self.convolutions = nn.Sequential(
+            nn.Conv2d(depth, 16, 4, stride=4),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(16, 32, 4, stride=2, padding=1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(32, 32, 3),
+            nn.ReLU(inplace=True),
+            nn.Flatten(),
+        )
+        features = self.convolutions(torch.zeros(1, depth, height, width)).shape[1]
+        self.dense = nn.Linear(features, hidden)
+        self.policy = nn.Linear(hidden, int(action_space.n))
+        self.value = nn.Linear(hidden, 1)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                is_head = layer in (self.policy, self.value)
+                nn.init.orthogonal_(layer.weight, gain=0.01 if is_head else 2**0.5)
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        frames = obs.permute(0, 3, 1, 2).float().mul_(1 / 255).sub_(0.5)
+        features = self.dense(self.convolutions(frames)).relu_()
+        return self.policy(features), self.value(features).squeeze(-1)

@@ -1,0 +1,1 @@
+"""Reads and checks experiment files, and fits them to the machine."""
