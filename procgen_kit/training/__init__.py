@@ -1,0 +1,1 @@
+"""Sampling, the RLlib algorithm and run folders."""

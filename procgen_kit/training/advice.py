@@ -1,0 +1,85 @@
+"""Says where a run's time goes, and warns when its speed is not enough."""
+
+from collections import deque
+from statistics import median
+from typing import Any
+
+from procgen_kit.experiment.schema import Stop
+from procgen_kit.training.progress import Counters
+
+PHASES = ("env", "inference", "transfer", "learning", "waiting")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def profile(counters: Counters, workers: int, on_gpu: bool) -> dict[str, Any]:
+    """With workers, env and inference are their time, which runs beside the learner's."""
+    seconds = {phase: round(getattr(counters, f"{phase}_seconds"), 3) for phase in PHASES}
+    sampling = seconds["env"] + seconds["inference"]
+    learner = seconds["learning"] + seconds["transfer"]
+    starved = seconds["waiting"] > 0.25 * learner if workers else sampling > learner
+    if not starved:
+        side = "learner"
+        if seconds["transfer"] > seconds["learning"]:
+            advice = (
+                "Moving batches costs more than learning from them: stack fewer frames, "
+                "or try num_workers: 0."
+            )
+        elif on_gpu:
+            advice = "More workers will not help. Try precision: float16, torch_compile, or fewer passes."
+        else:
+            advice = "More workers will not help. Use a GPU, a smaller model, or fewer passes (num_sgd_iter)."
+    elif seconds["env"] > seconds["inference"]:
+        side = "env"
+        advice = (
+            "Give the games more cores (num_workers, env_threads), or lighten the wrappers. "
+            "`tune` finds the best."
+        )
+    else:
+        side = "inference"
+        advice = (
+            "Act on more envs at once, on more workers, or on a GPU (num_gpus_per_worker). "
+            "`tune` finds the best."
+        )
+    return {"time_split": seconds, "bottleneck": side, "advice": advice}
+
+
+class SpeedWatch:
+    """Judges speed over windows long enough to hold a few updates, and warns once for each event."""
+
+    WINDOW_SECONDS = 15.0
+
+    def __init__(self, stop: Stop, start: Counters) -> None:
+        self.stop = stop
+        self.first = self.mark = (start.trained_steps, start.train_seconds)
+        self.speeds: deque[float] = deque(maxlen=20)
+        self.warned_budget = self.collapsed = False
+
+    def warnings(self, now: Counters) -> list[str]:
+        steps, seconds = now.trained_steps - self.mark[0], now.train_seconds - self.mark[1]
+        limit = self.stop.time_total_s
+        if seconds < min(self.WINDOW_SECONDS, (limit or float("inf")) / 4) or not steps:
+            return []
+        self.mark, speed, found = (now.trained_steps, now.train_seconds), steps / seconds, []
+        usual = median(self.speeds) if len(self.speeds) >= 2 else 0.0
+        if speed < usual / 2 and not self.collapsed:
+            found.append(
+                f"Throughput collapsed from {usual:,.0f} to {speed:,.0f} steps/s. Look for another "
+                "process on these cores, or for swapping. (PPG's auxiliary phase also does this.)"
+            )
+        self.collapsed = speed < usual / 2
+        self.speeds.append(speed)
+        average = (now.trained_steps - self.first[0]) / (now.train_seconds - self.first[1])
+        reach = now.env_steps + average * (limit - now.train_seconds) if limit else float("inf")
+        if limit and reach < self.stop.timesteps_total and not self.warned_budget:
+            self.warned_budget = True
+            found.append(
+                f"This run will miss its step budget: at {average:,.0f} steps/s it reaches about "
+                f"{reach:,.0f} of {self.stop.timesteps_total:,} steps in {duration(limit)}. It needs "
+                f"{self.stop.timesteps_total / limit:,.0f} steps/s. Try `tune`, a GPU or a smaller model."
+            )
+        return found

@@ -1,0 +1,110 @@
+"""A run's counters, and its log in progress.csv and for TensorBoard."""
+
+import csv
+import io
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from procgen_kit.files import write_atomic
+
+Row = dict[str, float]
+
+
+@dataclass
+class Counters:
+    """Totals over all resumes."""
+
+    env_steps: int = 0
+    trained_steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    max_policy_lag: int = 0
+    train_seconds: float = 0.0
+    env_seconds: float = 0.0
+    inference_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    learning_seconds: float = 0.0
+    waiting_seconds: float = 0.0
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Counters":
+        kinds: dict[str, Any] = {field.name: field.type for field in fields(cls)}
+        return cls(**{name: kind(values.get(name, 0)) for name, kind in kinds.items()})
+
+    @property
+    def steps_per_second(self) -> float:
+        return self.trained_steps / self.train_seconds if self.train_seconds else 0.0
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            setattr(self, name, getattr(self, name) + time.perf_counter() - started)
+
+
+def parse_rows(text: str) -> list[Row]:
+    """The finite numbers in each whole line. A crash can leave half a line at the end."""
+    rows = []
+    for line in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1].replace("\0", ""))):
+        row = {}
+        for key, cell in line.items():
+            try:
+                if math.isfinite(value := float(cell)):
+                    row[key] = value
+            except (TypeError, ValueError):
+                continue
+        if "env_steps" in row:
+            rows.append(row)
+    return rows
+
+
+def read_rows(run: Path) -> list[Row]:
+    path = run / "progress.csv"
+    return parse_rows(path.read_text("utf-8-sig", errors="replace")) if path.exists() else []
+
+
+class ProgressLog:
+    def __init__(self, run: Path) -> None:
+        from tensorboardX import SummaryWriter
+
+        self.run, self.path = run, run / "progress.csv"
+        rows = read_rows(run)
+        self.last: Row | None = rows[-1] if rows else None
+        self.columns: list[str] = []  # so the first row rewrites the file, without any half line
+        self.board = SummaryWriter(str(run), filename_suffix=f".{os.getpid()}", flush_secs=10)
+
+    def add(self, row: Row) -> None:
+        if row["env_steps"] <= (self.last["env_steps"] if self.last else 0):
+            return
+        if set(row) <= set(self.columns):
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(self._format([row], header=False))
+        else:
+            rows = [*read_rows(self.run), row]
+            self.columns = list(dict.fromkeys(key for each in (row, *rows) for key in each))
+            write_atomic(self.path, self._format(rows, header=True))
+        self.last = row
+        for key, value in row.items():
+            if key != "env_steps" and math.isfinite(value):
+                self.board.add_scalar(key, value, int(row["env_steps"]))
+
+    def close(self) -> None:
+        self.board.close()
+
+    def _format(self, rows: list[Row], header: bool) -> str:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
+        if header:
+            writer.writeheader()
+        for row in rows:
+            finite = {key: value for key, value in row.items() if math.isfinite(value)}
+            writer.writerow({k: int(v) if v == int(v) else f"{v:.7g}" for k, v in finite.items()})
+        return text.getvalue()
