@@ -1,0 +1,33 @@
+"""The `procgen-kit` command."""
+
+import typer
+
+from procgen_kit.cli import scaling, submission, training
+from procgen_kit.cli.output import command
+
+app = typer.Typer(
+    help="Train, score and submit Procgen agents.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for function in (
+    training.quickstart,
+    training.train,
+    training.rollout,
+    training.doctor,
+    scaling.tune,
+    scaling.sweep,
+    submission.validate,
+    submission.build,
+    submission.evaluate,
+    submission.submit,
+    submission.init,
+):
+    app.command()(command(function))
+
+
+def main() -> None:
+    app(prog_name="procgen-kit")

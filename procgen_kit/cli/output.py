@@ -1,0 +1,105 @@
+"""What every command shares: where text goes, `--json`, and exit statuses."""
+
+import functools
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from procgen_kit.errors import Refused, describe
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
+ExperimentFile = Annotated[
+    Path | None,
+    typer.Argument(metavar="[EXPERIMENT]", help="A YAML file. Default: the one that run.sh names."),
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as config.lr=1e-4."),
+]
+RayAddress = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use an existing Ray cluster.")]
+
+# Markup is off, so users' text stays text.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+_json_descriptor: int | None = None
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        err.print(
+            ("Warning: " if is_warning else "") + record.getMessage(), style="yellow" if is_warning else None
+        )
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Turns errors into messages and exit statuses, and keeps stdout for the JSON if it is asked for."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> None:
+        global _json_descriptor
+        logger = logging.getLogger("procgen_kit")
+        logger.handlers, logger.propagate = [_Notices()], False
+        logger.setLevel(logging.INFO)
+        if kwargs.get("as_json"):
+            # By descriptor, so that even a print in a user's C extension lands on stderr.
+            _json_descriptor = os.dup(1)
+            os.dup2(2, 1)
+        try:
+            function(*args, **kwargs)
+        except KeyboardInterrupt:
+            err.print("Interrupted.")
+            finish({"ok": False, "error": "interrupted"}, 1)
+        except Refused as refusal:
+            err.print(str(refusal), style="red")
+            finish({"ok": False, "error": str(refusal), "problems": [asdict(p) for p in refusal.problems]}, 2)
+        except Exception as error:
+            err.print(describe(error), style="red")
+            finish({"ok": False, "error": describe(error)}, 1)
+
+    return run
+
+
+def finish(result: dict[str, Any], status: int = 0) -> None:
+    if _json_descriptor is not None:
+        with os.fdopen(_json_descriptor, "w") as stdout:
+            stdout.write(json.dumps(result) + "\n")
+    if status:
+        _exit(status)
+
+
+def _exit(status: int) -> NoReturn:
+    """Leaves at once: Python would wait for a thread that is stuck in the user's code."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for name in header:
+        table.add_column(Text(name), overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    out.print(table, soft_wrap=False, width=out.width if out.is_terminal else 200)
+
+
+def interval(result: dict[str, Any], key: str = "mean_return", digits: int = 2) -> str:
+    low, high = result["ci95"]
+    return f"{result[key]:.{digits}f} (95% interval {low:.{digits}f} to {high:.{digits}f})"
+
+
+def printable(text: str) -> str:
+    """A submission's text without the control characters that could steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

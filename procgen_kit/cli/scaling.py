@@ -1,0 +1,119 @@
+"""tune and sweep."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from procgen_kit.cli.output import (
+    Assignments,
+    ExperimentFile,
+    Json,
+    RayAddress,
+    err,
+    finish,
+    interval,
+    out,
+    print_table,
+)
+from procgen_kit.cli.training import load, read_draft
+from procgen_kit.errors import Refused
+
+
+def tune(
+    path: ExperimentFile = None,
+    assignments: Assignments = None,
+    seconds: Annotated[float, typer.Option(min=1, help="Time limit for all measurements.")] = 120,
+    write: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the best layout as an experiment.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure worker layouts for your model on this machine."""
+    if write and write.exists():
+        raise Refused(f"--write {write}: it exists, and nothing is overwritten. Choose a new name.")
+    experiment = load(path, assignments)
+    from procgen_kit.experiment.schema import LAYOUT_KEYS
+    from procgen_kit.files import write_json
+    from procgen_kit.report.plots import layout_table, save_heat_map
+    from procgen_kit.training import folder, tuning
+    from procgen_kit.training.advice import duration
+
+    def describe(result: dict[str, Any]) -> str:
+        return (
+            f"{result['num_workers']} worker(s) x {result['num_envs_per_worker']} envs: "
+            f"{result['steps_per_second']:,.0f} steps/s"
+        )
+
+    result = tuning.tune(experiment, seconds, lambda each: err.print(describe(each)))
+    home = folder.new_folder(f"tune-{folder.slug(experiment.name)}")
+    result["heat_map"] = str(home / "heat-map.png")
+    save_heat_map(result["results"], Path(result["heat_map"]))
+    write_json(home / "tune.json", result)
+    workers, envs, speeds = layout_table(result["results"])
+    rows = [[str(w), *(f"{speeds[w, e]:,.0f}" if (w, e) in speeds else "-" for e in envs)] for w in workers]
+    print_table(["workers \\ envs per worker", *map(str, envs)], rows)
+    out.print(f"Heat map: {result['heat_map']}")
+    if result["not_measured"]:
+        out.print(
+            f"{result['not_measured']} layout(s) did not fit in the time. Raise --seconds to measure them."
+        )
+    best = result["best"]
+    out.print(f"Best: {describe(best)}{', which is what `auto` picks' if best['auto'] else ''}.")
+    if write:
+        write.parent.mkdir(parents=True, exist_ok=True)
+        write.write_text(tuning.with_layout(experiment, **{key: best[key] for key in LAYOUT_KEYS}).to_yaml())
+        out.print(f"Saved as {write}.")
+    verdict = "fits" if result["fits_time_limit"] else "does not fit"
+    out.print(
+        f"{result['budget_steps']:,} steps will take {duration(result['budget_seconds'])}. "
+        f"That {verdict} the time limit of {duration(result['time_limit_s'])}.",
+        style="bold",
+    )
+    finish(result)
+
+
+def sweep(
+    path: ExperimentFile = None,
+    games: Annotated[
+        str, typer.Option(metavar="A,B", help="Games, or `all`. Default: the experiment's.")
+    ] = "",
+    seeds: Annotated[int, typer.Option(min=1, help="Seeds for each, from the experiment's own upward.")] = 1,
+    assignments: Assignments = None,
+    episodes: Annotated[int, typer.Option(min=1, help="Episodes that score each trial.")] = 100,
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a folder in outputs/.")] = None,
+    ray_address: RayAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Train and score games x seeds x grid_search values. Repeating the command resumes it."""
+    from procgen_kit.cli.display import number
+    from procgen_kit.envs.games import GAMES
+    from procgen_kit.errors import suggest
+    from procgen_kit.training.grid import expand
+
+    names = (
+        list(GAMES) if games == "all" else [name.strip().lower() for name in games.split(",") if name.strip()]
+    )
+    if unknown := [
+        f"--games: unknown game `{name}`. {suggest(name, GAMES)}" for name in names if name not in GAMES
+    ]:
+        raise Refused("\n".join(unknown))
+    trials, notices = expand(read_draft(path, assignments), names, seeds)
+    for notice in notices:
+        err.print(notice)
+    from procgen_kit.training.sweep import sweep
+
+    result = sweep(trials, output, episodes, ray_address)
+    rows = [
+        [
+            t["name"],
+            t["status"],
+            interval(t) if t["ci95"] else "-",
+            number(t["normalized_score"], 3),
+            number(t["steps_per_second"], 0),
+        ]
+        for t in result["trials"]
+    ]
+    print_table(["trial", "status", "mean return", "normalised", "steps/s"], rows)
+    out.print(f"Runs: {result['output']}")
+    finish(result, int(any(trial["status"] == "failed" for trial in result["trials"])))

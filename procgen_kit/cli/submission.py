@@ -1,0 +1,135 @@
+"""validate, build, evaluate, submit and init."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from procgen_kit import project
+from procgen_kit.cli.output import Json, err, finish, interval, out, print_table, printable
+from procgen_kit.errors import Problem, Refused
+from procgen_kit.submission.tree import Tree, require_root
+
+RoundName = Annotated[
+    str,
+    typer.Option(
+        "--round", metavar="NAME or FILE", help="smoke, sample-efficiency, generalization, or a YAML file."
+    ),
+]
+
+
+def echo(text: str) -> None:
+    sys.stderr.write(printable(text))
+    sys.stderr.flush()
+
+
+def validate(
+    static: Annotated[bool, typer.Option("--static", help="Run none of the submission's code.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check the submission, and report every problem with its fix."""
+    from procgen_kit.submission.validate import validate
+
+    report = validate(require_root(), static)
+    for problem in report["problems"]:
+        style = "red" if problem["severity"] == "error" else "yellow"
+        out.print(f"{problem['severity']} [{problem['code']}] {Problem(**problem)}", style=style)
+    out.print("The submission is valid." if report["ok"] else "The submission is not valid.", style="bold")
+    finish(report, 0 if report["ok"] else 1)
+
+
+def build(
+    base_image: Annotated[
+        str | None, typer.Option(help="Default: $PROCGEN_KIT_BASE_IMAGE, or the Dockerfile's.")
+    ] = None,
+    network: Annotated[
+        str | None, typer.Option(help="Default: $PROCGEN_KIT_BUILD_NETWORK, or Docker's.")
+    ] = None,
+    torch_flavour: Annotated[
+        str | None, typer.Option(help="Such as cpu or cu126. Default: $PROCGEN_KIT_TORCH_FLAVOUR.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Build the image from the files that git tracks, and check its versions against the pins."""
+    from procgen_kit.submission import image
+
+    tree = Tree.of_checkout(require_root())
+    if missing := sorted({"Dockerfile", "requirements.txt"} - set(tree.in_image())):
+        raise Refused(
+            f"{' and '.join(missing)}: missing, or not tracked by git. Run `validate --static` for the fix."
+        )
+    tag = f"procgen-kit:{tree.digest()[:12]}"
+    with image.connect() as client:
+        built = image.build(
+            client, tree, tag, image.BuildOptions(base_image, network, torch_flavour), "build", echo
+        )
+    out.print(f"Built {tag}. Its versions match the pins.")
+    finish({"image": tag, "id": built})
+
+
+def evaluate(
+    round_name: RoundName = "smoke",
+    seed: Annotated[int, typer.Option(min=0, help="Fixes the rollout's levels and actions.")] = 0,
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a folder in outputs/.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a round in Docker, as the server does. Repeating the command resumes it."""
+    from procgen_kit.evaluation.evaluate import evaluate, identity
+    from procgen_kit.evaluation.rounds import load_round
+
+    round_, tree = load_round(round_name), Tree.of_checkout(require_root())
+    output = output or project.outputs() / f"evaluation-{round_.name}-{identity(tree, round_, seed)[:8]}"
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that containers are removed then too
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    result = evaluate(tree, round_, seed, output, echo=echo)
+    print_evaluation(result)
+    out.print(f"Log, runs and clips: {output}")
+    finish(result, 0 if result["status"] == "scored" else 1)
+
+
+def print_evaluation(result: dict[str, Any]) -> None:
+    if result.get("games"):
+        rows = [
+            [name, interval(game), f"{game['normalized_score']:.3f}"]
+            for name, game in result["games"].items()
+        ]
+        print_table(["game", "mean return", "normalised"], rows)
+    if result["status"] == "scored":
+        out.print(f"Score: {interval(result, 'score', 3)}", style="bold")
+    elif result["status"] == "failed":
+        out.print(printable(f"Failed in {result['phase']}: {result.get('reason', '')}"), style="red")
+    else:
+        out.print(f"It is {result['status']}" + (f": {result['phase']}." if result.get("phase") else "."))
+
+
+def submit(
+    name: Annotated[str, typer.Argument(help="The tag will be submission-NAME.")],
+    remote: Annotated[
+        str | None, typer.Option(help="A git remote. Default: aicrowd, or else origin.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything, and send nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Validate, then tag the current commit and push it."""
+    from procgen_kit.submission.submit import submit_tag
+
+    result = submit_tag(require_root(), name, remote, dry_run)
+    out.print(
+        f"{'Would push' if dry_run else 'Pushed'} {result['tag']} and {result['branch']} to "
+        f"{result['remote']}."
+    )
+    finish(result)
+
+
+def init(directory: Annotated[Path, typer.Argument(metavar="DIR")], as_json: Json = False) -> None:
+    """Write a new, complete submission repository."""
+    from procgen_kit.submission.scaffold import write_repository
+
+    write_repository(directory)
+    err.print(
+        f"Wrote {directory}, with its files staged in git. There, commit them and run: ./run.sh quickstart"
+    )
+    finish({"path": str(directory.resolve())})

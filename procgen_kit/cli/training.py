@@ -1,0 +1,139 @@
+"""quickstart, train, rollout and doctor."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from procgen_kit import project
+from procgen_kit.cli.output import (
+    Assignments,
+    ExperimentFile,
+    Json,
+    RayAddress,
+    err,
+    finish,
+    out,
+    print_table,
+)
+from procgen_kit.envs.games import MAX_LEVEL
+
+if TYPE_CHECKING:
+    from procgen_kit.experiment.loader import Draft
+    from procgen_kit.experiment.schema import Experiment
+
+RunOutput = Annotated[
+    Path | None, typer.Option(metavar="RUN", help="The run's folder. Default: one in outputs/.")
+]
+
+
+def read_draft(path: Path | None, assignments: list[str] | None) -> "Draft":
+    from procgen_kit.experiment.loader import Draft, parse_overrides
+
+    draft = Draft.read(project.find_file(path) if path else project.default_experiment())
+    return draft.with_values(parse_overrides(assignments or []))
+
+
+def load(path: Path | None, assignments: list[str] | None) -> "Experiment":
+    from procgen_kit.evaluation.rounds import apply_round
+
+    experiment, notices = apply_round(read_draft(path, assignments), os.environ).check()
+    for notice in notices:
+        err.print(notice)
+    return experiment
+
+
+def run_training(experiment: "Experiment", output: Path | None, **options: Any) -> dict[str, Any]:
+    from procgen_kit.cli.display import live_progress, print_summary
+    from procgen_kit.training import run
+
+    with live_progress(experiment.stop) as show:
+        summary = run.train(experiment, output, on_report=show, **options)
+    print_summary(summary)
+    return summary
+
+
+def quickstart(output: RunOutput = None, assignments: Assignments = None, as_json: Json = False) -> None:
+    """Train on coinrun for a few minutes, score the agent, and write a curve and a video."""
+    from procgen_kit.cli.display import print_score
+    from procgen_kit.evaluation.rollout import rollout
+    from procgen_kit.report.plots import save_curve
+
+    summary = run_training(load(Path("experiments/quickstart.yaml"), assignments), output)
+    if summary["stop_reason"] not in ("steps", "time"):
+        return finish(summary, int(summary["stop_reason"] == "failed"))
+    run = Path(summary["run"])
+    curve, video = run / "curve.png", run / "video.gif"
+    err.print("Scoring it on 500 fresh levels...")
+    result = rollout(run, episodes=500, video=video)
+    save_curve(run, curve)
+    print_score(result, "fresh levels")
+    out.print(f"Learning curve: {curve}\nVideo: {video}")
+    finish({**summary, "rollout": result, "curve": str(curve), "video": str(video)})
+
+
+def train(
+    path: ExperimentFile = None,
+    assignments: Assignments = None,
+    output: RunOutput = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start a new run; resume none.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and print the resolved experiment.")
+    ] = False,
+    ray_address: RayAddress = None,
+    as_json: Json = False,
+) -> None:
+    """Train an experiment. Repeating the command resumes an unfinished run."""
+    experiment = load(path, assignments)
+    if not dry_run:
+        summary = run_training(experiment, output, fresh=fresh, ray_address=ray_address)
+        return finish(summary, int(summary["stop_reason"] == "failed"))
+    from procgen_kit.machine import this_machine
+    from procgen_kit.training import ray_session, run
+
+    with ray_session.ray_scope():
+        resolved = run.prepare(experiment, this_machine(), ray_address).experiment
+    out.print(resolved.to_yaml(), end="")
+    finish(resolved.to_data())
+
+
+def rollout(
+    path: Annotated[
+        Path | None, typer.Argument(metavar="[RUN or CHECKPOINT]", help="Default: the newest run.")
+    ] = None,
+    episodes: Annotated[int, typer.Option(min=1, max=1_000_000)] = 100,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes the levels and the actions.")] = 0,
+    level: Annotated[int | None, typer.Option(min=0, max=MAX_LEVEL, help="Play only this level.")] = None,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a .gif, .mp4 or .webm clip.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a trained policy."""
+    from procgen_kit.training.folder import latest_run
+
+    path = path or latest_run()
+    if socket := os.environ.get("PROCGEN_KIT_REFEREE"):
+        from procgen_kit.evaluation.bridge import play_remotely
+
+        return play_remotely(path, Path(socket))
+    from procgen_kit.cli.display import print_score
+    from procgen_kit.evaluation.rollout import rollout
+
+    result = rollout(path, episodes, seed, level, video)
+    err.print(f"Checkpoint: {result['checkpoint']}")
+    print_score(result, "all levels" if level is None else f"level {level}")
+    finish(result)
+
+
+def doctor(as_json: Json = False) -> None:
+    """Check this machine, and say how to fix what is wrong."""
+    from procgen_kit.doctor import examine
+
+    findings = examine()
+    rows = [[f.check, f.status, f.message + (f"\nFix: {f.fix}" if f.fix else "")] for f in findings]
+    print_table(["check", "status", "finding"], rows)
+    ok = all(finding.status != "error" for finding in findings)
+    finish({"ok": ok, "findings": [asdict(finding) for finding in findings]}, 0 if ok else 2)

@@ -1,0 +1,1 @@
+"""Scores policies, locally and through Docker."""

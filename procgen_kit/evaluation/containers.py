@@ -1,0 +1,175 @@
+"""Runs a submission's code in a locked-down container, and says why it ended."""
+
+import codecs
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import docker
+from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
+
+from procgen_kit.errors import Failed
+
+OWNER_LABEL = "procgen-kit.owner"
+IMAGE_USER = 1001
+MAX_LOG_CHARACTERS = 1_000_000
+MAX_PROCESSES = 2048  # threads count too, and Ray has many
+MAX_FILES_WRITTEN = 100_000
+_TAIL_CHARACTERS = 20_000
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    cpus: int = 1
+    memory: int = 2**30
+    disk: int = 2**30
+    gpu: bool = False
+
+
+def container_user() -> tuple[int, int]:
+    """Never root. Otherwise the caller, who can then delete what the container wrote."""
+    return (os.getuid(), os.getgid()) if os.getuid() else (IMAGE_USER, IMAGE_USER)
+
+
+def remove_leftovers(client: Any, owner: str) -> None:
+    """Removes the containers of an evaluation whose process was killed."""
+    for container in client.containers.list(
+        all=True, filters={"label": f"{OWNER_LABEL}={owner}"}, ignore_removed=True
+    ):
+        _remove(container)
+
+
+class Sandbox:
+    """A running container, which is removed when the `with` block ends."""
+
+    def __init__(
+        self,
+        client: Any,
+        image: str,
+        command: list[str],
+        limits: Limits,
+        owner: str,
+        log: Callable[[str], None],
+        environment: Mapping[str, str] | None = None,
+        writable: Mapping[str, Path] | None = None,
+        readable: Mapping[str, Path] | None = None,
+    ) -> None:
+        self.limits, self.log, self.written = limits, log, list((writable or {}).values())
+        self.tail = ""
+        mounts = [
+            Mount(target, str(source.resolve()), "bind", read_only=read_only)
+            for folders, read_only in ((writable, False), (readable, True))
+            for target, source in (folders or {}).items()
+        ]
+        # An image's VOLUME would be a writable folder that no limit covers.
+        volumes = client.images.get(image).attrs["Config"].get("Volumes") or {}
+        scratch = {path: "size=64m" for path in volumes if path not in {mount["Target"] for mount in mounts}}
+        self.container = client.containers.create(
+            image,
+            entrypoint=command,
+            working_dir="/home/aicrowd",
+            user="{}:{}".format(*container_user()),
+            environment={"HOME": "/tmp", "USER": "aicrowd", "PYTHONUNBUFFERED": "1", **(environment or {})},
+            labels={OWNER_LABEL: owner},
+            init=True,
+            healthcheck={"test": ["NONE"]},
+            network_mode="none",
+            hostname="localhost",
+            cap_drop=["ALL"],
+            security_opt=["no-new-privileges"],
+            read_only=True,
+            mounts=mounts,
+            tmpfs={**scratch, "/tmp": f"exec,mode=1777,size={limits.memory // 2}"},
+            shm_size=limits.memory // 2,
+            nano_cpus=limits.cpus * 10**9,
+            mem_limit=limits.memory,
+            memswap_limit=limits.memory,
+            pids_limit=MAX_PROCESSES,
+            ulimits=[Ulimit(name="core", soft=0, hard=0)],
+            log_config=LogConfig(type="none"),
+            device_requests=[DeviceRequest(count=1, capabilities=[["gpu"]])] if limits.gpu else [],
+        )
+
+    def __enter__(self) -> "Sandbox":
+        try:
+            output = self.container.attach(stream=True)
+            self.container.start()
+        except BaseException as error:
+            _remove(self.container)
+            if isinstance(error, docker.errors.APIError):
+                raise Failed(f"The container did not start: {error.explanation}") from None
+            raise
+        self.deadline = time.monotonic() + self.limits.seconds
+        self.reader = threading.Thread(target=self._copy_log, args=(output,), daemon=True)
+        self.reader.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _remove(self.container)
+        self.reader.join(10)
+
+    def running(self) -> bool:
+        """Raises `Failed` if it has broken a limit or ended badly."""
+        self.container.reload()
+        state = self.container.attrs["State"]
+        if sum(map(_size, self.written)) > self.limits.disk:
+            raise Failed(f"It wrote more than the limit of {self.limits.disk / 2**30:g} GiB.")
+        if state["Running"]:
+            if time.monotonic() > self.deadline:
+                raise Failed(f"It ran past the time limit of {self.limits.seconds:g} s.")
+            return True
+        self.reader.join(10)
+        if state["ExitCode"] and (state["OOMKilled"] or state["ExitCode"] == 137):
+            how = (
+                "ran out of memory"
+                if state["OOMKilled"]
+                else "was killed, most likely for running out of memory"
+            )
+            raise Failed(f"It {how}. The limit is {self.limits.memory / 2**30:.3g} GiB.")
+        if state["ExitCode"]:
+            last = "\n".join(self.tail.strip().splitlines()[-15:])[-3000:]
+            raise Failed(f"It ended with exit status {state['ExitCode']}:\n{last}")
+        return False
+
+    def wait(self) -> None:
+        while self.running():
+            self.reader.join(1) if self.reader.is_alive() else time.sleep(0.1)
+
+    def _copy_log(self, output: Any) -> None:
+        """Passes on the start and the end of an overlong log."""
+        decoder, total = codecs.getincrementaldecoder("utf-8")("replace"), 0
+        with suppress(OSError, ValueError):
+            for block in output:
+                text = decoder.decode(block)
+                self.tail = (self.tail + text)[-_TAIL_CHARACTERS:]
+                if total < MAX_LOG_CHARACTERS:
+                    self.log(text[: MAX_LOG_CHARACTERS - total])
+                total += len(text)
+        if (cut := total - MAX_LOG_CHARACTERS) > 0:
+            self.log(f"\n[The log is too long. It ends:]\n{self.tail[-cut:]}")
+
+
+def _remove(container: Any) -> None:
+    with suppress(docker.errors.NotFound):
+        container.remove(force=True, v=True)
+
+
+def _size(folder: Path) -> float:
+    total, count = 0, 0
+    try:
+        for parent, folders, files in os.walk(folder):
+            count += len(folders) + len(files)
+            if count > MAX_FILES_WRITTEN:
+                return float("inf")
+            for name in files:
+                with suppress(OSError):
+                    total += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    except RecursionError:
+        return float("inf")
+    return total

@@ -1,0 +1,86 @@
+"""Keeps the score beneath a policy's wrappers. Local and container rollouts share it."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from procgen_kit.envs.games import normalize
+from procgen_kit.envs.wrappers import Step
+from procgen_kit.evaluation.statistics import mean_interval
+from procgen_kit.experiment.layout import split
+
+MAX_ENVS = 32
+CLIP_ENVS, CLIP_STEPS = 4, 300
+
+
+def stream_seed(purpose: str, seed: int) -> int:
+    """One-way, so that a policy cannot work out the levels from the seed of its actions."""
+    return int.from_bytes(hashlib.sha256(f"{purpose}:{seed}".encode()).digest()[:8])
+
+
+class Referee(VectorWrapper):
+    """Counts each env's first few episodes, and no others.
+
+    Taking the first episodes to finish anywhere would favour short ones.
+    """
+
+    def __init__(self, make: Callable[[int, int], VectorEnv], episodes: int, seed: int) -> None:
+        super().__init__(make(min(episodes, MAX_ENVS), stream_seed("levels", seed)))
+        self.quota = split(episodes, self.num_envs)
+        self.finished: list[list[tuple[float, int | None]]] = [[] for _ in self.quota]
+        self.playing = np.ones(self.num_envs, bool)
+        self.running = np.zeros(self.num_envs)
+        self.steps = 0
+        self.clip: list[np.ndarray] = []
+        self._first: np.ndarray | None = None
+        self._levels: Any = None
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        if self.steps:
+            raise ValueError("illegal action: a rollout cannot be reset once it has begun")
+        if self._first is None:
+            self._first, info = self.env.reset()
+            self._levels = info.get("level_seed")
+        return self._first.copy(), {}
+
+    def step(self, actions: Any) -> Step:
+        obs, rewards, terminated, truncated, info = self.env.step(actions)
+        self.steps += 1
+        self.running += rewards
+        ended = terminated | truncated
+        for index in np.flatnonzero(ended & self.playing):
+            level = None if self._levels is None else int(self._levels[index])
+            self.finished[index].append((round(float(self.running[index]), 5), level))
+            self.playing[index] = len(self.finished[index]) < self.quota[index]
+        self.running[ended] = 0
+        self._levels = info.get("level_seed")
+        if len(self.clip) < CLIP_STEPS:
+            self.clip.append(obs[:CLIP_ENVS].copy())
+        return obs, rewards, terminated, truncated, {}
+
+    def result(self, game: str, mode: str) -> dict[str, Any]:
+        returns = [value for episodes in self.finished for value, _ in episodes]
+        mean, low, high = mean_interval(returns)
+        return {
+            "game": game,
+            "episodes": len(returns),
+            "mean_return": mean,
+            "ci95": [low, high],
+            "normalized_score": normalize(game, mode, mean),
+            "returns": returns,
+            "levels": [level for episodes in self.finished for _, level in episodes],
+        }
+
+
+def play(policy: Any, envs: Any, seed: int) -> None:
+    """Acts until `envs.playing` says that every env has filled its quota."""
+    policy.seed(seed)
+    wrapped = policy.wrap(envs)
+    obs, _ = wrapped.reset()
+    while envs.playing.any():
+        actions = np.zeros(envs.num_envs, np.int64)  # envs that are done cost no inference
+        actions[envs.playing] = policy.act(obs[envs.playing])
+        obs = wrapped.step(actions)[0]

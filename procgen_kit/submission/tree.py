@@ -1,0 +1,97 @@
+"""The files of a submission: what git tracks, less what an evaluator would never see."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from procgen_kit import project
+from procgen_kit.errors import Refused
+
+MAX_FILE_BYTES = 30 * 10**6
+# Left out of a folder that is no git repository.
+_NEVER = {".git", ".venv", "outputs", "server-data", "__pycache__"}
+
+
+def git(root: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+    if not shutil.which("git"):
+        raise Refused("git is not installed. Install it, then repeat the command.")
+    command = ["git", "-C", str(root), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, errors="surrogateescape", check=False)
+
+
+def require_root() -> Path:
+    root = project.submission_root()
+    if root is None:
+        raise Refused(
+            "This is no submission folder: it has no aicrowd.json. Make one with: procgen-kit init DIR"
+        )
+    return root
+
+
+@dataclass
+class Tree:
+    root: Path
+    files: dict[str, bool]  # each path, and whether it is executable
+    in_git: bool = False
+
+    @classmethod
+    def of_checkout(cls, root: Path) -> "Tree":
+        """The tracked files, with the content that they have now."""
+        listing = git(root, "ls-files", "--stage", "-z")
+        if listing.returncode:
+            return cls.of_folder(root)
+        entries = [entry.split("\t", 1) for entry in listing.stdout.split("\0") if entry]
+        files = {name: stage.startswith("100755") for stage, name in entries}
+        return cls(root, {name: bit for name, bit in files.items() if os.path.lexists(root / name)}, True)
+
+    @classmethod
+    def of_folder(cls, root: Path) -> "Tree":
+        """Asks no git: an uploaded folder's own git settings could name programs to run."""
+        files = {}
+        for parent, folders, names in os.walk(root):
+            folders[:] = [name for name in folders if name not in _NEVER]
+            for name in names:
+                path = Path(parent, name)
+                files[str(path.relative_to(root))] = bool(path.lstat().st_mode & 0o100)
+        return cls(root, files)
+
+    def is_plain(self, name: str) -> bool:
+        """Whether it is a regular file, with no link anywhere in its path."""
+        path = self.root.resolve() / name
+        return path.is_file() and path.resolve() == path
+
+    def sent(self) -> list[str]:
+        """The files that reach an evaluator."""
+        plain = filter(self.is_plain, sorted(self.files))
+        return [name for name in plain if (self.root / name).stat().st_size <= MAX_FILE_BYTES]
+
+    def in_image(self) -> list[str]:
+        from docker.utils.build import PatternMatcher
+
+        sent = self.sent()
+        text = (self.root / ".dockerignore").read_text(errors="replace") if ".dockerignore" in sent else ""
+        patterns = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("#")]
+        matcher = PatternMatcher([".git", ".venv", "outputs", *patterns, "!Dockerfile"])
+        # A pattern such as **/.ssh names a folder, which the matcher compares with whole paths only.
+        folders = PatternMatcher([pattern for pattern in patterns if pattern.startswith("**/")])
+        return [
+            name
+            for name in sent
+            if not matcher.matches(name) and not any(folders.matches(str(p)) for p in Path(name).parents[:-1])
+        ]
+
+    def digest(self) -> str:
+        total = hashlib.sha256()
+        for name in self.sent():
+            content = hashlib.sha256((self.root / name).read_bytes()).hexdigest()
+            total.update(os.fsencode(f"{name}\0{self.files[name]}\0{content}\0"))
+        return total.hexdigest()
+
+    def copy_to(self, target: Path) -> None:
+        for name in self.in_image():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.root / name, target / name)
+            (target / name).chmod(0o755 if self.files[name] else 0o644)
