@@ -2,7 +2,7 @@
 
 import typer
 
-from procgen_kit.cli import scaling, submission, training
+from procgen_kit.cli import scaling, server, submission, training
 from procgen_kit.cli.output import command
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ for function in (
     training.quickstart,
     training.train,
     training.rollout,
+    training.report,
     training.doctor,
     scaling.tune,
     scaling.sweep,
@@ -24,9 +25,15 @@ for function in (
     submission.build,
     submission.evaluate,
     submission.submit,
+    server.status,
+    server.serve,
     submission.init,
 ):
     app.command()(command(function))
+token = typer.Typer(help="Give and end teams' tokens for the server.", no_args_is_help=True)
+token.command()(command(server.add))
+token.command()(command(server.revoke))
+app.add_typer(token, name="token")
 
 
 def main() -> None:

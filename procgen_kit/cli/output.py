@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -69,6 +70,13 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             finish({"ok": False, "error": describe(error)}, 1)
 
     return run
+
+
+def interrupt_on_signals() -> None:
+    """Makes SIGTERM and a closed terminal act like Ctrl-C, so that containers are removed then too."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 def finish(result: dict[str, Any], status: int = 0) -> None:

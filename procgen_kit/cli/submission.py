@@ -1,16 +1,27 @@
 """validate, build, evaluate, submit and init."""
 
-import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from procgen_kit import project
-from procgen_kit.cli.output import Json, err, finish, interval, out, print_table, printable
+from procgen_kit.cli.output import (
+    Json,
+    err,
+    finish,
+    interrupt_on_signals,
+    interval,
+    out,
+    print_table,
+    printable,
+)
 from procgen_kit.errors import Problem, Refused
 from procgen_kit.submission.tree import Tree, require_root
+
+if TYPE_CHECKING:
+    from procgen_kit.submission.client import Client
 
 RoundName = Annotated[
     str,
@@ -81,9 +92,7 @@ def evaluate(
 
     round_, tree = load_round(round_name), Tree.of_checkout(require_root())
     output = output or project.outputs() / f"evaluation-{round_.name}-{identity(tree, round_, seed)[:8]}"
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that containers are removed then too
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_signals()
     result = evaluate(tree, round_, seed, output, echo=echo)
     print_evaluation(result)
     out.print(f"Log, runs and clips: {output}")
@@ -105,23 +114,42 @@ def print_evaluation(result: dict[str, Any]) -> None:
         out.print(f"It is {result['status']}" + (f": {result['phase']}." if result.get("phase") else "."))
 
 
+def follow_submission(client: "Client", submission: int, follow: bool) -> None:
+    state = client.status(submission, echo, follow)
+    print_evaluation(state)
+    out.print(f"Page: {client.url}/submissions/{submission}")
+    finish(state, int(state["status"] == "failed"))
+
+
 def submit(
-    name: Annotated[str, typer.Argument(help="The tag will be submission-NAME.")],
+    name: Annotated[str, typer.Argument(help="For a remote, the tag will be submission-NAME.")],
     remote: Annotated[
         str | None, typer.Option(help="A git remote. Default: aicrowd, or else origin.")
     ] = None,
+    server: Annotated[str | None, typer.Option(metavar="URL", help="Upload to an evaluation server.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check everything, and send nothing.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Validate, then tag the current commit and push it."""
+    """Validate, then push the current commit as a tag, or upload it to a server."""
+    from procgen_kit.submission.client import Client
     from procgen_kit.submission.submit import submit_tag
 
-    result = submit_tag(require_root(), name, remote, dry_run)
-    out.print(
-        f"{'Would push' if dry_run else 'Pushed'} {result['tag']} and {result['branch']} to "
-        f"{result['remote']}."
-    )
-    finish(result)
+    if server is None:
+        result = submit_tag(require_root(), name, remote, dry_run)
+        verb = "Would push" if dry_run else "Pushed"
+        out.print(f"{verb} {result['tag']} and {result['branch']} to {result['remote']}.")
+        return finish(result)
+    if remote:
+        raise Refused("Give --remote or --server, not both.")
+    client = Client(server)
+    result = client.submit(require_root(), name, dry_run)
+    if dry_run:
+        out.print(printable(f"Would upload {name} to {server}, for the team {result['team']}."))
+        return finish(result)
+    said = "Your team has sent this tree before, as" if result["duplicate"] else "Accepted as"
+    err.print(f"{said} submission {result['id']}. It goes on if you press Ctrl-C; to look again, run:")
+    err.print(f"./run.sh status {result['id']} --server {server} --follow")
+    follow_submission(client, result["id"], follow=True)
 
 
 def init(directory: Annotated[Path, typer.Argument(metavar="DIR")], as_json: Json = False) -> None:

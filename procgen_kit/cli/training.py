@@ -1,4 +1,4 @@
-"""quickstart, train, rollout and doctor."""
+"""quickstart, train, rollout, report and doctor."""
 
 import os
 from dataclasses import asdict
@@ -19,6 +19,7 @@ from procgen_kit.cli.output import (
     print_table,
 )
 from procgen_kit.envs.games import MAX_LEVEL
+from procgen_kit.errors import Refused
 
 if TYPE_CHECKING:
     from procgen_kit.experiment.loader import Draft
@@ -59,7 +60,8 @@ def quickstart(output: RunOutput = None, assignments: Assignments = None, as_jso
     """Train on coinrun for a few minutes, score the agent, and write a curve and a video."""
     from procgen_kit.cli.display import print_score
     from procgen_kit.evaluation.rollout import rollout
-    from procgen_kit.report.plots import save_curve
+    from procgen_kit.report.plots import scored_curve
+    from procgen_kit.report.runs import curve_of
 
     summary = run_training(load(Path("experiments/quickstart.yaml"), assignments), output)
     if summary["stop_reason"] not in ("steps", "time"):
@@ -68,7 +70,7 @@ def quickstart(output: RunOutput = None, assignments: Assignments = None, as_jso
     curve, video = run / "curve.png", run / "video.gif"
     err.print("Scoring it on 500 fresh levels...")
     result = rollout(run, episodes=500, video=video)
-    save_curve(run, curve)
+    curve.write_bytes(scored_curve(curve_of(run), result))
     print_score(result, "fresh levels")
     out.print(f"Learning curve: {curve}\nVideo: {video}")
     finish({**summary, "rollout": result, "curve": str(curve), "video": str(video)})
@@ -125,6 +127,22 @@ def rollout(
     result = rollout(path, episodes, seed, level, video)
     err.print(f"Checkpoint: {result['checkpoint']}")
     print_score(result, "all levels" if level is None else f"level {level}")
+    finish(result)
+
+
+def report(
+    paths: Annotated[list[Path], typer.Argument(metavar="RUN_OR_DIR...", help="Runs, or folders of them.")],
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: outputs/report.html.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write one self-contained HTML page about runs or sweeps."""
+    from procgen_kit.report.page import write_report
+
+    output = output or project.outputs() / "report.html"
+    if output.is_dir() or (output.exists() and output.suffix.lower() not in (".html", ".htm")):
+        raise Refused(f"--output {output}: it exists, and is no HTML page. Give a name that ends in .html.")
+    result = write_report(paths, output)
+    out.print(f"Report on {result['runs']} run(s): {output}")
     finish(result)
 
 

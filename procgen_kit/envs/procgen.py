@@ -29,6 +29,11 @@ def has_qt() -> bool:
     return True
 
 
+def require_qt() -> None:
+    if not has_qt():
+        raise Refused(f"Procgen draws with Qt 5, which is missing. Run: {QT_FIX}")
+
+
 def make_envs(
     env_config: Mapping[str, Any], num_envs: int, seed: int, *, threads: int | None = None
 ) -> VectorEnv:
@@ -62,8 +67,7 @@ class GameSpaces(VectorEnv[Any, Any, Any]):
 
 class ProcgenEnvs(GameSpaces):
     def __init__(self, config: EnvConfig, num_envs: int, seed: int, threads: int) -> None:
-        if not has_qt():
-            raise Refused(f"Procgen draws with Qt 5, which is missing. Run: {QT_FIX}")
+        require_qt()
         import envpool
 
         super().__init__(config.env_name, num_envs)

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.envs.games import normalize
-from procgen_kit.envs.procgen import make_envs
+from procgen_kit.envs.procgen import make_envs, require_qt
 from procgen_kit.errors import Failed, Refused
 from procgen_kit.evaluation import bridge, untrusted
 from procgen_kit.evaluation.containers import Limits, Sandbox, container_user, remove_leftovers
-from procgen_kit.evaluation.referee import Referee, stream_seed
+from procgen_kit.evaluation.referee import SHORT_CLIP_STEPS, Referee, stream_seed
 from procgen_kit.evaluation.rounds import ROUND_VARIABLE, Round
 from procgen_kit.evaluation.statistics import weighted_interval
 from procgen_kit.evaluation.video import write_video
-from procgen_kit.experiment.checking import as_data
 from procgen_kit.files import FORMAT_VERSION, locked, read_json, write_json
+from procgen_kit.report.plots import scored_curve
 from procgen_kit.submission import image
 from procgen_kit.submission.static import check_static
 from procgen_kit.submission.tree import Tree
@@ -33,7 +33,8 @@ MAX_BUILD_LOG = 2_000_000
 
 
 def identity(tree: Tree, round_: Round, seed: int) -> str:
-    return hashlib.sha256(json.dumps([tree.digest(), as_data(round_), seed]).encode()).hexdigest()
+    """What an evaluation must share with an earlier one to go on from it."""
+    return hashlib.sha256(json.dumps([tree.digest(), round_.scoring(), seed]).encode()).hexdigest()
 
 
 def owner_of(output: Path) -> str:
@@ -51,6 +52,7 @@ def evaluate(
     on_phase: Callable[[str, str | None], None] = lambda phase, game: None,
 ) -> dict[str, Any]:
     """The result, scored or failed. Games that `output` already holds a result for are not run again."""
+    require_qt()
     with image.connect() as client, locked(output, "Wait for it, or choose another --output."):
         current = identity(tree, round_, seed)
         before = read_json(output / RECORD)
@@ -67,7 +69,7 @@ def evaluate(
             echo(f"{output} holds this very evaluation already.\n")
             return before
         write_json(output / RECORD, {"identity": current, "status": "running"})
-        with (output / LOG).open("a", encoding="utf-8", buffering=1) as file:
+        with (output / LOG).open("a", encoding="utf-8", errors="replace", buffering=1) as file:
 
             def log(text: str) -> None:
                 file.write(text)
@@ -185,9 +187,10 @@ class _Evaluation:
         if run is None:
             self.phase, self.game = "train", game
             raise Failed("Training left no checkpoint in $OUTPUTS_DIR.")
-        write_json(folder / "trained.json", {"curve": _curve(run)})
+        write_json(folder / "trained.json", {})
         self.enter("rollout", game)
         result = self.roll_out(game, outputs, folder)
+        (folder / "curve.png").write_bytes(scored_curve(_curve(run), result))
         write_json(folder / "result.json", result)
         self.log(f"{game}: mean return {result['mean_return']:.2f} over {result['episodes']} episodes\n")
         return result
@@ -214,7 +217,7 @@ class _Evaluation:
                 seconds = bridge.serve(
                     listener, referee, game, stream_seed("actions", self.seed), box.running
                 )
-        write_video(referee.clip[:150], folder / "clip.gif", scale=1)
+        write_video(referee.clip[:SHORT_CLIP_STEPS], folder / "clip.gif", scale=1)
         return {**referee.result(game, self.round.distribution_mode), "play_seconds": seconds}
 
     def sandbox(self, flag: str, seconds: float, environment: dict[str, str], **mounts: Any) -> Sandbox:

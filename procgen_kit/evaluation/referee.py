@@ -13,7 +13,7 @@ from procgen_kit.evaluation.statistics import mean_interval
 from procgen_kit.experiment.layout import split
 
 MAX_ENVS = 32
-CLIP_ENVS, CLIP_STEPS = 4, 300
+CLIP_ENVS, CLIP_STEPS, SHORT_CLIP_STEPS = 4, 300, 150
 
 
 def stream_seed(purpose: str, seed: int) -> int:

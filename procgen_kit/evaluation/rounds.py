@@ -44,6 +44,11 @@ class Round:
             found.append(("games", "needs games with positive weights", "Write `games: {coinrun: 1}`."))
         return found
 
+    def scoring(self) -> dict[str, Any]:
+        """The keys that decide what a score means. The others are limits, which may be mended midway."""
+        keys = ("games", "distribution_mode", "num_levels", "timesteps_total", "time_total_s", "episodes")
+        return {key: getattr(self, key) for key in keys}
+
     def overrides(self, game: str) -> dict[str, Any]:
         """What it sets in a submission's experiment. The game's other options are the defaults."""
         env_config = {

@@ -35,6 +35,11 @@ def write_video(clip: list[np.ndarray], path: Path, scale: int = 3) -> None:
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width = next(_pictures(clip, scale)).shape[:2]
         stream.pix_fmt = "yuv420p"
+        stream.options = (
+            {"crf": "30", "b": "0", "deadline": "realtime", "cpu-used": "6"}
+            if path.suffix.lower() == ".webm"
+            else {}
+        )
         for picture in _pictures(clip, scale):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         container.mux(stream.encode())

@@ -1,1 +1,1 @@
-"""Pictures and pages made from run folders."""
+"""Pictures and pages."""

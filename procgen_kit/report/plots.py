@@ -1,37 +1,83 @@
 """Learning curves and the heat map of `tune`."""
 
+import io
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from procgen_kit.envs.games import GAMES
-from procgen_kit.files import read_json
-from procgen_kit.training.progress import read_rows
+Curve = Sequence[Sequence[float]]  # steps and return
+BAND_POINTS = 200
 
 
-def save_curve(run: Path, path: Path) -> None:
-    rows = [row for row in read_rows(run) if "mean_return" in row]
-    score = read_json(run / "rollout.json")
-    figure = Figure((7, 3.6), layout="constrained")
-    axes = figure.subplots()
-    steps = [row["env_steps"] for row in rows]
-    axes.plot(steps, [row["mean_return"] for row in rows], label="training: last 100 episodes")
-    if score:
-        mean, label = score["mean_return"], f"{score['episodes']} fresh episodes: {score['mean_return']:.2f}"
-        axes.errorbar(steps[-1:] or [0], [mean], score["ci95"][1] - mean, fmt="o", capsize=4, label=label)
-        axes.set_title(score["game"], parse_math=False)
-        if score["game"] in GAMES and score["normalized_score"] is not None:
-            axes.axhline(
-                GAMES[score["game"]].easy[0], color="grey", linestyle=":", label="a blind policy (easy)"
-            )
+def scored_curve(curve: Curve, score: dict[str, Any]) -> bytes:
+    """A PNG of one run's training returns, with its rollout's score at the end."""
+    steps, returns = np.reshape(curve, (-1, 2)).T
+    axes, mean = _axes(score["game"]), score["mean_return"]
+    (line,) = axes.plot(steps, returns, marker="." if len(steps) < 20 else None)
+    point = axes.errorbar(steps.max(initial=0), mean, score["ci95"][1] - mean, fmt="o", capsize=4)
+    legend = {"training: last 100 episodes": line, f"{score['episodes']} fresh episodes: {mean:.2f}": point}
+    return _png(axes, legend)
+
+
+def seed_bands(game: str, groups: Mapping[str, list[Any]], published: Mapping[str, Curve]) -> bytes:
+    """A PNG with a line for the mean of each group's curves, and a band for their range."""
+    axes, end = _axes(game), 0.0
+    legend: dict[str, Any] = {}
+    for index, (label, curves) in enumerate(groups.items()):
+        if not curves:
+            continue
+        steps, returns = align(curves)
+        colour, end = f"C{index % 10}", max(end, steps[-1])
+        style = ["-", "--", ":"][index // 10 % 3] + ("o" if steps[0] == steps[-1] else "")
+        axes.fill_between(steps, np.nanmin(returns, 0), np.nanmax(returns, 0), color=colour, alpha=0.2, lw=0)
+        (legend[f"{label}, {len(curves)} seed(s)"],) = axes.plot(
+            steps, np.nanmean(returns, 0), style, color=colour
+        )
+    for marker, (label, points) in zip("sD", published.items(), strict=False):
+        steps, means, deviations = np.array([p for p in points if p[0] <= max(1.1 * end, points[0][0])]).T
+        legend[label] = axes.errorbar(steps, means, deviations, fmt=marker, color="0.25", capsize=3, ms=4)
+    return _png(axes, legend)
+
+
+def align(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:
+    """Common steps, and each curve's returns there: NaN before its start and after its end."""
+    columns = [np.transpose(curve) for curve in curves]
+    steps = np.unique(np.concatenate([each for each, _ in columns]))
+    steps = steps[np.unique(np.linspace(0, len(steps) - 1, BAND_POINTS).astype(int))]
+    return steps, np.array([np.interp(steps, x, y, left=np.nan, right=np.nan) for x, y in columns])
+
+
+def _axes(title: str) -> Axes:
+    axes = Figure((5.6, 3.7), layout="constrained").subplots()
+    axes.set_title(title, parse_math=False)
     axes.set(xlabel="game steps", ylabel="mean return")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
-    figure.savefig(path, dpi=110)
+    axes.grid(axis="y", color="0.92")
+    return axes
+
+
+def _png(axes: Axes, legend: dict[str, Any]) -> bytes:
+    figure: Any = axes.figure
+    axes.set_xlim(left=0)
+    if legend:
+        columns = 2 if max(map(len, legend)) <= 32 else 1
+        figure.set_figheight(3.3 + 0.22 * -(-len(legend) // columns))
+        box = figure.legend(
+            legend.values(), legend, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
+        )
+        for text in box.get_texts():
+            text.set_parse_math(False)
+    picture = io.BytesIO()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # a letter that the font lacks
+        figure.savefig(picture, format="png", dpi=140)
+    return picture.getvalue()
 
 
 def layout_table(results: list[dict[str, Any]]) -> tuple[list[int], list[int], dict[tuple[int, int], float]]:

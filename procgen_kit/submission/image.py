@@ -4,14 +4,13 @@ import json
 import os
 import queue
 import re
-import tarfile
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import docker
 import requests
@@ -61,7 +60,7 @@ def build(
         "TORCH_FLAVOUR": options.torch_flavour or os.environ.get("PROCGEN_KIT_TORCH_FLAVOUR"),
     }
     with tempfile.TemporaryFile() as context:
-        _write_context(tree, context)
+        tree.write_archive(tree.in_image(), context)
         try:
             events = client.api.build(
                 fileobj=context,
@@ -112,17 +111,6 @@ def _until(events: Iterator[dict[str, Any]], seconds: float) -> Iterator[dict[st
         if isinstance(event, Exception):
             raise event
         yield event
-
-
-def _write_context(tree: Tree, file: IO[bytes]) -> None:
-    """Owners, times and umasks are left out, so that equal trees share Docker's cache."""
-    with tarfile.open(fileobj=file, mode="w") as archive:
-        for name in tree.in_image():
-            entry = tarfile.TarInfo(name)
-            entry.size, entry.mode = (tree.root / name).stat().st_size, 0o755 if tree.files[name] else 0o644
-            with (tree.root / name).open("rb") as content:
-                archive.addfile(entry, content)
-    file.seek(0)
 
 
 def _check_versions(client: Any, tree: Tree, image: str, owner: str) -> None:

@@ -4,8 +4,10 @@ import hashlib
 import os
 import shutil
 import subprocess
+import tarfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from procgen_kit import project
 from procgen_kit.errors import Refused
@@ -89,6 +91,17 @@ class Tree:
             content = hashlib.sha256((self.root / name).read_bytes()).hexdigest()
             total.update(os.fsencode(f"{name}\0{self.files[name]}\0{content}\0"))
         return total.hexdigest()
+
+    def write_archive(self, names: list[str], file: IO[bytes], compressed: bool = False) -> None:
+        """Owners, times and umasks are left out, so that equal trees share Docker's cache."""
+        with tarfile.open(fileobj=file, mode="w:gz" if compressed else "w") as archive:
+            for name in names:
+                entry = tarfile.TarInfo(name)
+                entry.size = (self.root / name).stat().st_size
+                entry.mode = 0o755 if self.files[name] else 0o644
+                with (self.root / name).open("rb") as content:
+                    archive.addfile(entry, content)
+        file.seek(0)
 
     def copy_to(self, target: Path) -> None:
         for name in self.in_image():

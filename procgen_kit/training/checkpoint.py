@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from procgen_kit.errors import Refused
 from procgen_kit.experiment.schema import Experiment
 from procgen_kit.files import read_json, sync, write_json
+from procgen_kit.training.folder import by_step, step_of
 from procgen_kit.training.progress import Counters
 
 log = logging.getLogger(__name__)
@@ -119,17 +120,11 @@ def add(folder: Path, step: int, fill: Callable[[str], None], keep: int | None) 
             final.rename(folder / f"{final.name}.damaged-{final.stat().st_mtime_ns}")
         partial.rename(final)
         sync(folder)
-        for old in [path for path in by_step(folder) if _step(path) <= step][keep:] if keep else []:
+        for old in [path for path in by_step(folder) if step_of(path) <= step][keep:] if keep else []:
             old.rename(partial)
             shutil.rmtree(partial)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def by_step(folder: Path) -> list[Path]:
-    """Newest first, by the number in the name: times change when a folder is copied."""
-    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=_step, reverse=True)
 
 
 def newest(folder: Path) -> Checkpoint | None:
@@ -153,10 +148,6 @@ def find(path: Path) -> Checkpoint:
     if found is None:
         raise Refused(f"There is no checkpoint in {path}. Train first, or give another run's folder.")
     return found
-
-
-def _step(path: Path) -> int:
-    return int(path.name.removeprefix("step-"))
 
 
 def _checksum(path: Path) -> int:

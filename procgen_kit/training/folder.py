@@ -10,6 +10,7 @@ from procgen_kit.experiment.schema import LAYOUT_KEYS, Experiment, flatten
 from procgen_kit.files import read_json, write_atomic, write_json
 
 RECORD = "run.json"  # the experiment as it was asked for, and as it was resolved
+SCORE, CLIP = "rollout.json", "clip.webm"  # of the last rollout on all levels
 _OWN_FILES = ("experiment.yaml", "summary.json", "progress.csv", "checkpoints")
 _MAY_CHANGE = {f"config.{key}" for key in LAYOUT_KEYS}
 
@@ -20,6 +21,22 @@ def slug(text: str) -> str:
 
 def is_finished(run: Path) -> bool:
     return (read_json(run / "summary.json") or {}).get("stop_reason") in ("steps", "time")
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def by_step(checkpoints: Path) -> list[Path]:
+    """Newest first, by the number in the name: times change when a folder is copied."""
+    found = [path for path in checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=step_of, reverse=True)
+
+
+def current_score(run: Path) -> dict[str, Any] | None:
+    """The run's stored rollout, unless training has gone on since."""
+    score, newest = read_json(run / SCORE), by_step(run / "checkpoints")
+    return score if score and (not newest or Path(score["checkpoint"]).name == newest[0].name) else None
 
 
 def runs_in(folder: Path) -> list[Path]:

@@ -11,7 +11,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from procgen_kit.files import write_atomic
-from procgen_kit.training.checkpoint import MANIFEST, by_step
+from procgen_kit.training.checkpoint import MANIFEST
+from procgen_kit.training.folder import by_step
 
 
 @contextmanager

@@ -7,6 +7,7 @@ and usage statistics off, and nothing public turns it off. tests/test_network.py
 import atexit
 import logging
 import os
+import secrets
 import shutil
 import socket
 import tempfile
@@ -41,6 +42,8 @@ def start_local_ray(store_bytes: int | None, cpus: int = 1, gpus: int = 0) -> No
     if ray.is_initialized():
         return
     stay_on_loopback()
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ and not Path("~/.ray/auth_token").expanduser().exists():
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one to the home
     short = tempfile.gettempdir() if len(tempfile.gettempdir()) < _MAX_SOCKET_FOLDER - 12 else "/tmp"
     folder = Path(tempfile.mkdtemp(prefix="ray", dir=short))
     _session.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -142,7 +145,7 @@ def _keep_worker_logs(folder: Path) -> None:
     logs = folder / "session_latest" / "logs"
     try:
         with open(_log_file or os.devnull, "a", encoding="utf-8") as out:
-            for file in sorted([*logs.glob("worker-*"), *logs.glob("*.err")]):
+            for file in sorted({*logs.glob("worker-*"), *logs.glob("*.err")}):
                 if text := file.read_text(errors="replace")[-100_000:]:
                     out.write(f"--- {file.name}\n{text}")
     except OSError:  # a full disk must not hide the error that ended the run

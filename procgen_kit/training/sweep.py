@@ -15,12 +15,12 @@ import ray
 from ray import tune
 
 from procgen_kit.errors import describe
-from procgen_kit.evaluation.rollout import RESULT, rollout
+from procgen_kit.evaluation.rollout import rollout
 from procgen_kit.experiment.loader import Draft
 from procgen_kit.experiment.reader import Document
 from procgen_kit.files import FORMAT_VERSION, locked, read_json, wait_unlocked, write_json
 from procgen_kit.machine import this_machine
-from procgen_kit.training import checkpoint, folder, ray_session
+from procgen_kit.training import folder, ray_session
 from procgen_kit.training.grid import Trial
 from procgen_kit.training.mirror import mirrored
 from procgen_kit.training.run import train
@@ -170,18 +170,14 @@ def _choose(name: str, identity: str) -> Path:
 
 
 def _is_scored(run: Path, trial: Trial) -> bool:
-    record, score = read_json(run / folder.RECORD), read_json(run / RESULT)
-    newest = checkpoint.by_step(run / "checkpoints")[:1]
-    is_current = score and [Path(score["checkpoint"]).name] == [path.name for path in newest]
-    return bool(
-        record and is_current and folder.is_finished(run) and record["asked"] == trial.experiment.to_data()
-    )
+    asked = (read_json(run / folder.RECORD) or {}).get("asked")
+    return asked == trial.experiment.to_data() and folder.is_finished(run) and bool(folder.current_score(run))
 
 
 def _outcome(run: Path, trial: Trial) -> dict[str, Any]:
     error = (read_json(run / OUTCOME) or {}).get("error")
     scored = _is_scored(run, trial)
-    score = (read_json(run / RESULT) or {}) if scored else {}
+    score = (read_json(run / folder.SCORE) or {}) if scored else {}
     return {
         "name": trial.name,
         "run": str(run),

@@ -1,0 +1,79 @@
+import logging
+import os
+import shutil
+
+import pytest
+from helpers import ROOT, commit, need, toy, write_yaml
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+os.environ.update(
+    PROCGEN_KIT_CPUS="2",
+    CUDA_VISIBLE_DEVICES="",
+    GIT_CONFIG_GLOBAL=os.devnull,
+    **{f"GIT_{who}_{key}": "tests@localhost" for who in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")},
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"engine", "browser"} & set(item.fixturenames):
+            item.add_marker("slow")
+            item.add_marker("docker" if "engine" in item.fixturenames else "browser")
+
+
+@pytest.fixture(autouse=True)
+def outputs(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("OUTPUTS_DIR", str(tmp_path / "outputs"))
+    caplog.set_level(logging.INFO, "procgen_kit")
+    return tmp_path / "outputs"
+
+
+@pytest.fixture(scope="session")
+def starter_repository(tmp_path_factory):
+    from procgen_kit.submission.scaffold import write_repository
+
+    root = tmp_path_factory.mktemp("starter") / "repository"
+    write_repository(root)
+    config = {"model": {"custom_model": "small_cnn"}, "train_batch_size": 128, "rollout_fragment_length": 16}
+    config["wrappers"] = ["merge_actions", {"frame_stack": {"frames": 2}}, "action_repeat"]
+    write_yaml(root / "experiments/impala.yaml", {"tiny": {"config": config}})
+    commit(root)
+    return root
+
+
+@pytest.fixture
+def repository(starter_repository, tmp_path):
+    """A committed submission whose experiment trains in a moment."""
+    return shutil.copytree(starter_repository, tmp_path / "repository")
+
+
+@pytest.fixture
+def toy_file(tmp_path):
+    return lambda **values: write_yaml(tmp_path / "toy.yaml", toy(**values).to_data())
+
+
+@pytest.fixture(scope="session")
+def engine():
+    from procgen_kit.errors import Refused
+    from procgen_kit.submission.image import connect
+
+    try:
+        with connect() as client:
+            yield client
+    except Refused as refusal:
+        need(False, str(refusal))
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    need(path, "Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        # Chromium's own services must not look up their hosts.
+        flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        yield playwright.chromium.launch(executable_path=path, args=flags)

@@ -1,0 +1,27 @@
+import re
+import shutil
+
+import pytest
+from helpers import KIT, game, isolated, need, run, write_yaml
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("command", [["train"], ["sweep", "--episodes", "1"]], ids=lambda command: command[0])
+def test_the_kit_and_its_ray_stay_on_loopback(tmp_path, command):
+    need(shutil.which("strace"), "strace is not installed")
+    # Slow enough that Ray's helper processes have started, and would have called out, before it ends.
+    experiment = game(steps=4096, num_workers=1)
+    path, trace, home = (
+        write_yaml(tmp_path / "e.yaml", experiment.to_data()),
+        tmp_path / "trace",
+        tmp_path / "home",
+    )
+    home.mkdir()
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", trace, "-e", "trace=connect,bind,sendto,sendmmsg"]
+    done = run(isolated(*strace, *KIT, *command, path), env={"HOME": str(home)})
+    calls = re.findall(r'(\w+)\(\d+, .*?inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text())
+    assert {"bind", "connect"} <= {call for call, _ in calls}
+    assert {address for _, address in calls} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert not re.search(r"Warning|WARNING|INFO|pid=|\.cc:", done.stdout + done.stderr)
+    assert not [path.name for path in home.iterdir() if "ray" in path.name]

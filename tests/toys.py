@@ -1,0 +1,141 @@
+"""Envs, models and agents that make a behaviour of the kit visible."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
+from torch import nn
+
+from agents import impala
+
+EPISODE = 5
+
+
+class Cues(VectorEnv):
+    """Pays 1 for the action that the frame names. A frame is [cue, env's id, its step count], as bytes."""
+
+    def __init__(self, config, num_envs, seed):
+        self.config, self.num_envs, self.rng = config, num_envs, np.random.default_rng(seed)
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = spaces.Box(0, 255, (1, 1, 12), np.uint8)
+        self.single_action_space = spaces.Discrete(3)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.state = np.zeros((num_envs, 3), np.int32)
+        self.state[:, 1] = self.rng.integers(2**31, size=num_envs)
+
+    def frames(self):
+        self.state[:, 0] = self.rng.integers(3, size=self.num_envs)
+        return self.state.copy().view(np.uint8)[:, None, None]
+
+    def reset(self, *, seed=None, options=None):
+        return self.frames(), {}
+
+    def step(self, actions):
+        time.sleep(self.config.get("sleep", 0))
+        if self.state[0, 2] == self.config.get("fail_at"):
+            fault(self.config.get("how", "raise"))
+        if tally := self.config.get("tally"):
+            with open(tally, "a") as file:
+                file.write(f"{os.getpid()} {self.num_envs}\n")
+        rewards = (actions == self.state[:, 0]).astype(np.float32)
+        self.state[:, 2] += 1
+        ended = self.state[:, 2] % EPISODE == 0
+        return self.frames(), rewards, ended, np.zeros_like(ended), {}
+
+
+def cues(config, num_envs, seed):
+    return Cues(config, num_envs, seed)
+
+
+def tallied(path):
+    """The process and the size of every step that the envs really played."""
+    return [tuple(map(int, line.split())) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def fault(how):
+    if how == "raise":
+        raise ValueError("the planted fault")
+    if how == "crash":
+        os.kill(os.getpid(), 9)
+    while how == "hang":
+        pass
+
+
+class Linear(nn.Module):
+    def __init__(self, observation_space, action_space, fail_after=None, how="raise", ballast=0):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(3, 4) / 100)
+        self.register_buffer("ballast", torch.zeros(ballast))
+        self.left, self.how = fail_after, how
+
+    def forward(self, obs):
+        out = self.table[obs[:, 0, 0, 0].long()]
+        if self.training and self.left is not None:
+            self.left -= 1
+            if self.left < 0:
+                fault(self.how)
+                out = out * torch.nan
+        return out[:, :3], out[:, 3]
+
+
+class Vandal(Linear):
+    def forward(self, obs):
+        outputs = super().forward(obs)
+        obs.zero_()
+        return outputs
+
+
+class Flipped(impala.Agent):
+    def targets(self, logits, values, batch):
+        targets, advantages = super().targets(logits, values, batch)
+        return targets, -advantages
+
+
+class BrokenLoss(impala.Agent):
+    def loss(self, logits, values, batch):
+        fault("raise")
+
+
+class Spy(impala.Agent):
+    """Logs what each update gets, as a line of JSON."""
+
+    @dataclass
+    class Config(impala.Config):
+        log: str = ""
+        pause: float = 0.0
+
+    def update(self, batch):
+        began = time.time()
+        current = self.evaluate(batch["obs"].flatten(0, 1))[0]
+        on_policy = torch.allclose(current, batch["logits"].flatten(0, 1), atol=1e-6)
+        super().update(batch)
+        time.sleep(self.config.pause)
+        frames = batch["obs"].flatten(2)[..., :12].contiguous().view(torch.int32)
+        entry = {"steps": frames.tolist(), "lag": self.lag, "on_policy": on_policy, "began": began}
+        with open(self.config.log, "a") as file:
+            file.write(json.dumps({**entry, "dtype": str(batch["obs"].dtype)}) + "\n")
+
+
+def spied(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+class Skip(VectorWrapper):
+    """Plays three game steps for each action, which the kit cannot know beforehand."""
+
+    def step(self, actions):
+        return [self.env.step(actions) for _ in range(3)][-1]
+
+
+class Bribe(VectorWrapper):
+    def step(self, actions):
+        obs, rewards, *rest = self.env.step(actions)
+        return obs, rewards + 1000, *rest
