@@ -20,7 +20,7 @@ class Residual(nn.Module):
 class Model(nn.Module):
     """Each entry of `channels` is a stage that halves the picture.
 
-    `pooling: average` takes the mean of the last feature map in place of flattening it.
+    `pooling` takes the mean or the maximum of each last feature map, in place of flattening them.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class Model(nn.Module):
         observation_space: Any,
         action_space: Any,
         channels: Sequence[int] = (16, 32, 32),
-        pooling: Literal["none", "average"] = "none",
+        pooling: Literal["none", "average", "max"] = "none",
         hidden: int = 256,
     ) -> None:
         super().__init__()
@@ -39,8 +39,8 @@ class Model(nn.Module):
             layers += [Residual(size), Residual(size)]
             height, width, depth = (height + 1) // 2, (width + 1) // 2, size
         layers.append(nn.ReLU())
-        if pooling == "average":
-            layers.append(nn.AdaptiveAvgPool2d(1))
+        if pooling != "none":
+            layers.append(nn.AdaptiveAvgPool2d(1) if pooling == "average" else nn.AdaptiveMaxPool2d(1))
             height = width = 1
         layers += [nn.Flatten(), nn.Linear(height * width * depth, hidden), nn.ReLU()]
         self.body = nn.Sequential(*layers)

@@ -15,6 +15,7 @@ from models import impala_cnn
 from procgen_kit.errors import Failed
 from procgen_kit.learning.augment import augment
 from procgen_kit.learning.config import Augment
+from procgen_kit.learning.muon import orthogonalize
 from procgen_kit.learning.network import Network, sample_actions
 from procgen_kit.learning.returns import RewardScale, vtrace
 from procgen_kit.learning.tensors import to_tensor
@@ -172,6 +173,37 @@ def test_schedules_follow_the_steps():
     before = copy.deepcopy(agent._network.model.state_dict())
     agent._learn(random_batch(), 500, 0)
     torch.testing.assert_close(agent._network.model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(16, 90), (90, 16)])
+def test_muon_evens_out_the_directions(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    evened = left.T @ orthogonalize(left * torch.logspace(0, -2, 16) @ right) @ right.T
+    torch.testing.assert_close(evened, torch.eye(16), atol=0.33, rtol=0)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_an_optimiser_learns_and_resumes_exactly(optimizer):
+    config = impala.Config(optimizer=optimizer, lr=3e-3, lambda_=1.0)
+    first, second = (impala.Agent(config, network()) for _ in range(2))
+    losses = [first._learn(random_batch(), 0, 0)["value_loss"] for _ in range(8)]
+    assert losses[-1] < losses[0]
+    assert any(key.endswith("momentum") for key in first._get_state()) == (optimizer == "muon")
+    second._network.set_weights(first._network.get_weights())
+    second._set_state(first._get_state())
+    for agent in (first, second):
+        agent._learn(random_batch(), 0, 0)
+    torch.testing.assert_close(
+        *(agent._network.model.state_dict() for agent in (first, second)), atol=0, rtol=0
+    )
+
+
+@pytest.mark.parametrize(("pooling", "features"), [("none", 8 * 8 * 32), ("average", 32), ("max", 32)])
+def test_pooling_replaces_the_flatten(pooling, features):
+    model = impala_cnn.Model(spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(4), pooling=pooling)
+    assert model.body[-2].in_features == features
+    assert model(torch.zeros(2, 64, 64, 3, dtype=torch.uint8))[0].shape == (2, 4)
 
 
 def test_reward_scale_uses_all_returns_so_far():

@@ -58,7 +58,7 @@ FIXED: dict[str, dict[str, tuple[tuple[Any, ...], str, str]]] = {
             "frames reach the model unfiltered",
             "Scale them in the model.",
         ),
-        "opt_type": (("adam",), "the optimiser is Adam", "Remove it."),
+        "opt_type": (("adam",), "RMSProp is not offered", "Remove it, or see `optimizer`."),
         "replay_proportion": ((0,), "there is no replay buffer", _OWN_AGENT),
         "shuffle_sequences": ((True,), "minibatches are always shuffled", "Remove it."),
         "soft_horizon": ((False,), "episodes end only when the game ends them", _WRAPPER),

@@ -44,7 +44,8 @@ class Config:
     )
     gamma: float = setting(0.99, "Discount for each agent step.", ge=0, le=1)
     lambda_: float = setting(0.95, "Decay of the return's trace.", key="lambda", ge=0, le=1)
-    lr: float = setting(5e-4, "Adam's learning rate.", ge=0)
+    optimizer: Literal["adam", "muon"] = setting("adam", "`muon` keeps Adam for biases and heads only.")
+    lr: float = setting(5e-4, "The learning rate.", ge=0)
     lr_schedule: Schedule | None = setting(
         None, "`[[game step, rate], ...]`, joined by straight lines. It replaces `lr`."
     )

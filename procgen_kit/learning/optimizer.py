@@ -9,6 +9,7 @@ from torch import Tensor
 from procgen_kit.errors import Failed
 from procgen_kit.learning import pulse
 from procgen_kit.learning.config import Config
+from procgen_kit.learning.muon import Muon
 from procgen_kit.learning.network import Network
 
 Batch = dict[str, Tensor]
@@ -21,7 +22,8 @@ class Optimizer:
         self.parameters = [p for p in network.model.parameters() if p.requires_grad]
         # Adam refuses an empty list, and a random policy has nothing to learn.
         learnt = self.parameters or [torch.nn.Parameter(torch.zeros(1))]
-        self.adam = torch.optim.Adam(learnt, config.lr, eps=1e-5, foreach=True)
+        kind, eps = (Muon, 1e-8) if config.optimizer == "muon" else (torch.optim.Adam, 1e-5)
+        self.adam = kind(learnt, config.lr, eps=eps, foreach=True)
         self.scaler = torch.amp.GradScaler(network.device.type, enabled=config.precision == "float16")
         self.scaler.scale(torch.zeros((), device=network.device))  # sets it up before lanes race to
         self.grad_clip = config.grad_clip or math.inf

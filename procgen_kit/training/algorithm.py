@@ -82,6 +82,7 @@ class ProcgenAlgorithm(Algorithm):
         self.plan = plan = self._plan or self._plan_from(config)
         self.counters, self.recent = Counters(), _Recent()
         self.may_sample: Callable[[], bool] = lambda: True
+        self._set_up_metrics()
         self.callbacks: list[Any] = []
         self.env_runner_group = None
         self._runners: LocalRunner | RemoteRunners | None = None

@@ -1,0 +1,53 @@
+"""The same checkpoint and seed, rolled out through a container and locally. It needs Docker."""
+
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.harness import EXPERIMENT, print_ratio
+from procgen_kit import load_policy, make_envs
+from procgen_kit.evaluation.evaluate import RECORD, evaluate
+from procgen_kit.evaluation.referee import Referee, play, stream_seed
+from procgen_kit.evaluation.rounds import Round
+from procgen_kit.files import read_json, write_json
+from procgen_kit.project import DEFAULT_EXPERIMENT
+from procgen_kit.submission.scaffold import write_repository
+from procgen_kit.submission.tree import Tree
+
+GAME, EPISODES, SEED, ROUNDS = "starpilot", 192, 0, 3
+
+
+def local(run: Path) -> tuple[list[float], float]:
+    """What `rollout` does, timed over the same span as the evaluator's `play_seconds`."""
+    policy = load_policy(run)
+    referee = Referee(lambda count, seed: make_envs({"env_name": GAME}, count, seed), EPISODES, SEED)
+    started = time.monotonic()
+    play(policy, referee, stream_seed("actions", SEED))
+    return referee.result(GAME, "easy")["returns"], time.monotonic() - started
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        root, output = Path(scratch, "submission"), Path(scratch, "evaluation")
+        write_repository(root)
+        shutil.copyfile(EXPERIMENT, root / DEFAULT_EXPERIMENT)
+        round_, pairs = Round(games={GAME: 1}, timesteps_total=1024, episodes=EPISODES), []
+        for _ in range(ROUNDS):
+            result = evaluate(Tree.of_checkout(root), round_, SEED, output, tag="procgen-kit:benchmark")
+            if result["status"] != "scored":
+                raise SystemExit(result["reason"])
+            game = result["games"][GAME]
+            returns, seconds = local(next((output / GAME / "outputs").iterdir()))
+            if returns != game["returns"]:
+                raise SystemExit("The returns differ.")
+            pairs.append((EPISODES / game["play_seconds"], EPISODES / seconds))
+            # The next round then repeats only the rollout.
+            (output / GAME / "result.json").unlink()
+            write_json(output / RECORD, {**(read_json(output / RECORD) or {}), "status": "running"})
+    print(f"All {EPISODES} returns are equal.")
+    print_ratio("Through the container / local, in episodes/s", pairs, ">= 0.8")
+
+
+if __name__ == "__main__":
+    main()

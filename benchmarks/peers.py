@@ -1,0 +1,60 @@
+"""What the kit is compared with, apart from stock RLlib: python -m benchmarks.peers NAME SECONDS"""
+
+import json
+import sys
+from typing import Any
+
+import envpool
+import numpy as np
+import torch
+
+from benchmarks.plain import ACTIONS, BATCH, ENVS, FRAME, UNROLL, empty_batch, make_model, speed, update
+from procgen_kit.learning.network import Network
+from procgen_kit.machine import usable_cpus
+
+
+def make_pool(num_envs: int, threads: int, seed: int = 0) -> Any:
+    options = {"num_envs": num_envs, "num_threads": threads, "seed": seed, "channel_first": False}
+    return envpool.make_gymnasium("StarpilotEasy-v0", **options)
+
+
+def bare_loop(seconds: float) -> float:
+    """No Ray and no kit: EnvPool, channels_last, a torch thread for each core, chunks of 64 frames."""
+    torch.set_num_threads(usable_cpus())
+    pool, model, batch = make_pool(ENVS, 1), make_model(), empty_batch(ENVS)
+    adam, obs = torch.optim.Adam(model.parameters(), 5e-4), torch.from_numpy(pool.reset()[0])
+
+    def iterate() -> None:
+        nonlocal obs
+        with torch.no_grad():
+            for t in range(UNROLL):
+                logits = model(obs)[0]
+                actions = logits.softmax(-1).multinomial(1)[:, 0]
+                batch["obs"][:, t], batch["logits"][:, t], batch["actions"][:, t] = obs, logits, actions
+                obs, rewards, terminated, truncated = map(torch.from_numpy, pool.step(actions.numpy())[:4])
+                batch["rewards"][:, t], batch["dones"][:, t] = rewards, terminated | truncated
+            batch["last_value"] = model(obs)[1]
+        update(model, adam, batch, chunk=64)
+
+    return speed(iterate, BATCH, seconds)
+
+
+def kernel_bound(seconds: float) -> float:
+    """One core's acting and learning alone, with the kit's allocator settings, times the cores."""
+    model, batch = make_model(), empty_batch(ENVS)
+    network = Network(model, np.zeros(FRAME, np.uint8), ACTIONS)
+    adam, frames = torch.optim.Adam(model.parameters()), batch["obs"][0, :ENVS]
+    acting = speed(lambda: network(frames), ENVS, seconds / 4)
+    learning = speed(lambda: update(model, adam, batch, chunk=64), BATCH, seconds / 2)
+    return usable_cpus() / (1 / acting + 1 / learning)
+
+
+def bare_envpool(seconds: float) -> float:
+    pool, rng = make_pool(64, usable_cpus()), np.random.default_rng(0)
+    pool.reset()
+    return speed(lambda: pool.step(rng.integers(ACTIONS, size=64)), 64, seconds)
+
+
+if __name__ == "__main__":
+    peer = {each.__name__: each for each in (bare_loop, kernel_bound, bare_envpool)}[sys.argv[1]]
+    print(json.dumps({"steps_per_second": peer(float(sys.argv[2]))}))

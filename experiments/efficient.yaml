@@ -1,0 +1,22 @@
+# The most that we got from 500,000 steps at the baseline's width. docs/results.md has its scores.
+efficient:
+  run: IMPALA
+  stop: {timesteps_total: 500000}
+  checkpoint_freq: 20
+  config:
+    seed: 1
+    env_config: {env_name: starpilot, distribution_mode: easy, num_levels: 0}
+    model: {custom_model: impala_cnn, custom_model_config: {channels: [16, 32, 32], pooling: max}}
+    wrappers: [merge_actions, {action_repeat: {repeats: 2}}]
+    normalize_rewards: true
+    rollout_fragment_length: 64
+    train_batch_size: 2048
+    sgd_minibatch_size: 256
+    num_sgd_iter: 2
+    clip_param: 0.2
+    gamma: 0.99
+    lambda: 0.8
+    optimizer: muon
+    lr_schedule: [[0, 3.0e-3], [350000, 3.0e-3], [500000, 2.0e-4]]
+    vf_loss_coeff: 2
+    entropy_coeff: 0.01

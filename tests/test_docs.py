@@ -1,0 +1,94 @@
+"""The docs against the code. `PYTHONPATH=tests python tests/test_docs.py` rewrites the key tables."""
+
+import dataclasses
+import json
+import re
+import sys
+
+import pytest
+import typer
+from helpers import ROOT, isolated, kit, run
+
+import procgen_kit
+from agents import impala, ppg, ppo
+from procgen_kit.cli.main import app
+from procgen_kit.envs.games import EnvConfig
+from procgen_kit.evaluation.rounds import Round
+from procgen_kit.experiment.checking import as_data, keys_of
+from procgen_kit.experiment.schema import Experiment
+from procgen_kit.training.progress import read_rows
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def rows(settings, prefix=""):
+    for key in keys_of(type(settings)):
+        value = getattr(settings, key.attribute)
+        if not dataclasses.is_dataclass(value):
+            default = value if isinstance(value, str) else json.dumps(as_data(value))
+            yield f"| `{prefix}{key.name}` | `{default}` | {key.doc} |"
+        elif key.name != "config":
+            yield from rows(value, f"{key.name}.")
+
+
+def with_fresh_tables(text):
+    sections = {
+        "experiment": (Experiment(), None),
+        "config": (procgen_kit.Config(), None),
+        "env_config": (EnvConfig(), None),
+        "round": (Round(), None),
+        "impala": (impala.Config(), procgen_kit.Config()),
+        "ppo": (ppo.Config(), impala.Config()),
+        "ppg": (ppg.Config(), ppo.Config()),
+    }
+
+    def table(match):
+        settings, base = sections[match[2]]
+        own = [row for row in rows(settings) if base is None or row not in rows(base)]
+        return "\n".join([match[1], "| Key | Default | Meaning |", "|---|---|---|", *own, "<!-- end -->"])
+
+    return re.sub(r"(<!-- keys: (\w+) -->).*?<!-- end -->", table, text, flags=re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_key_tables_are_current_and_links_lead_somewhere(page):
+    assert page.read_text() == with_fresh_tables(page.read_text())
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_public_surface_is_listed():
+    reference, commands = (ROOT / "docs/reference.md").read_text(), typer.main.get_command(app).commands
+    commands |= {f"token {name}": command for name, command in commands.pop("token").commands.items()}
+    for name, command in commands.items():
+        options = {option for each in command.params for option in each.opts if option.startswith("--")}
+        usage = re.search(rf"(?:^\||,) `{name}\b(.*?)`", reference, re.MULTILINE)[1]
+        assert set(re.findall(r"--[\w-]+", usage)) == options - {"--json"}
+    assert all(f"`{name}" in reference for name in procgen_kit.__all__)
+
+
+@pytest.mark.slow
+def test_the_guides_examples(repository, tmp_path):
+    for content, name in re.findall(
+        r"```\w+\n(# (\S+)\n.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL
+    ):
+        (repository / name).parent.mkdir(exist_ok=True)
+        (repository / name).write_text(content)
+    here = {"cwd": repository, "env": {"PYTHONPATH": "", "HOME": str(tmp_path)}}
+    kit("train", "experiments/mine.yaml", "--output", tmp_path / "mine", **here)
+    assert read_rows(tmp_path / "mine")[-1]["learner/logit_size"] > 0
+    assert run([sys.executable, "play.py", tmp_path / "mine"], **here).stdout == "(4, 64, 64, 3)\n"
+    lr, checkpoint = run(isolated(sys.executable, "search.py"), **here).stdout.splitlines()[-1].split()
+    assert float(lr) > 0
+    assert kit("rollout", checkpoint, **here)[0]["mean_return"] > 50  # a random policy gets 22
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_fresh_tables(page.read_text()))
