@@ -6,7 +6,9 @@ efficient:
   config:
     seed: 1
     env_config: {env_name: starpilot, distribution_mode: easy, num_levels: 0}
-    model: {custom_model: impala_cnn, custom_model_config: {channels: [16, 32, 32], pooling: max}}
+    model:
+      custom_model: impala_cnn
+      custom_model_config: {channels: [16, 32, 32], pooling: max, layer_norm: true}
     wrappers: [merge_actions, {action_repeat: {repeats: 2}}]
     normalize_rewards: true
     rollout_fragment_length: 64
@@ -18,5 +20,5 @@ efficient:
     lambda: 0.8
     optimizer: muon
     lr_schedule: [[0, 3.0e-3], [350000, 3.0e-3], [500000, 2.0e-4]]
-    vf_loss_coeff: 2
-    entropy_coeff: 0.01
+    vf_loss_coeff: 4
+    entropy_coeff_schedule: [[0, 0.04], [500000, 0.002]]

@@ -21,6 +21,7 @@ class Model(nn.Module):
     """Each entry of `channels` is a stage that halves the picture.
 
     `pooling` takes the mean or the maximum of each last feature map, in place of flattening them.
+    `layer_norm` standardises the result, which keeps a high learning rate from blowing up the logits.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Model(nn.Module):
         channels: Sequence[int] = (16, 32, 32),
         pooling: Literal["none", "average", "max"] = "none",
         hidden: int = 256,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         height, width, depth = observation_space.shape
@@ -42,7 +44,9 @@ class Model(nn.Module):
         if pooling != "none":
             layers.append(nn.AdaptiveAvgPool2d(1) if pooling == "average" else nn.AdaptiveMaxPool2d(1))
             height = width = 1
-        layers += [nn.Flatten(), nn.Linear(height * width * depth, hidden), nn.ReLU()]
+        features = height * width * depth
+        norm = nn.LayerNorm(features, elementwise_affine=False) if layer_norm else nn.Identity()
+        layers += [nn.Flatten(), norm, nn.Linear(features, hidden), nn.ReLU()]
         self.body = nn.Sequential(*layers)
         self.policy = nn.Linear(hidden, int(action_space.n))
         self.value = nn.Linear(hidden, 1)

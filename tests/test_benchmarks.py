@@ -16,4 +16,6 @@ def test_the_peers_update_is_the_kits():
     agent = impala.Agent(impala.Config(), Network(copy.deepcopy(model), np.zeros(plain.FRAME, np.uint8), 15))
     plain.update(model, torch.optim.Adam(model.parameters()), batch, chunk=32)
     agent._learn(batch, 0, 0)
-    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, agent._network.model)))
+    torch.testing.assert_close(
+        *([p.grad for p in each.parameters()] for each in (model, agent._network.model))
+    )

@@ -49,8 +49,10 @@ def test_no_process_outlives_a_sigkill_even_with_a_stuck_runner(toy_file, tmp_pa
     with training(path, tmp_path) as process:
         wait_for(lambda: len(read_rows(tmp_path / "run")) == 2)
         assert len(process.family()) > 3
+        (reaper,) = [each.cmdline() for each in process.family() if "reaper.py" in str(each.cmdline())]
         process.kill()
-        wait_for(lambda: not process.family(), 60)
+        wait_for(lambda: not process.family(), 10)
+    assert not os.path.exists(reaper[-2])  # Ray's folder
 
 
 def test_a_kill_in_the_middle_of_a_checkpoint_write(toy_file, tmp_path):

@@ -50,13 +50,17 @@ def test_tune_finds_the_layout_that_suits_the_env(toy_file, tmp_path):
 
 @pytest.mark.slow
 def test_a_sweep_resumes_and_outlives_a_failed_trial(tmp_path):
-    slow, broken = {"sleep": 0.04}, {"fail_at": 20}
+    brake = tmp_path / "brake"
+    brake.touch()
+    slow, broken = {"brake": str(brake)}, {"fail_at": 20}
     path = write_yaml(tmp_path / "e.yaml", with_grid(toy().to_data(), env_config=[broken, {}, slow]))
     command = ["sweep", path, "--episodes", 4, "--output", tmp_path / "sweep"]
     with background([*KIT, *command, "--json"], tmp_path / "log") as process:
-        wait_for(lambda: any(read_rows(run) for run in tmp_path.glob("sweep/*sleep*")))
+        wait_for(lambda: any(read_rows(run) for run in tmp_path.glob("sweep/*brake*")))
         wait_for(lambda: any(tmp_path.glob("sweep/*/rollout.json")))
         os.killpg(process.pid, signal.SIGINT)
+        wait_for(lambda: any(tmp_path.glob("sweep/*brake*/.stop")))
+        brake.unlink()
         first = process.result(status=1)
         wait_for(lambda: not process.family(), 30)
     assert [trial["status"] for trial in first["trials"]] == ["failed", "scored", "interrupted"]

@@ -39,7 +39,7 @@ class Cues(VectorEnv):
         return self.frames(), {}
 
     def step(self, actions):
-        time.sleep(self.config.get("sleep", 0))
+        time.sleep(self.config.get("sleep", 0) + os.path.exists(self.config.get("brake", "")))
         if self.state[0, 2] == self.config.get("fail_at"):
             fault(self.config.get("how", "raise"))
         if tally := self.config.get("tally"):

@@ -16,24 +16,27 @@ from helpers import KIT, wait_for
 from toys import tallied
 
 repository, scratch = map(Path, sys.argv[1:])
-ADDRESS = "127.0.0.1:6390"
+HEAD, SECOND = "10.99.0.1", "10.99.0.2"  # both on this network's loopback device
+ADDRESS = f"{HEAD}:6390"
 env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-env.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="a" * 64)
+env.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="a" * 64)
 
 
-def node(*options):
+def node(ip, *options):
+    subprocess.run(["ip", "address", "replace", f"{ip}/32", "dev", "lo"], check=True)
     command = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1", *options]
-    command += ["--object-store-memory=200000000"]
+    command += [f"--node-ip-address={ip}", "--object-store-memory=200000000"]
     log = Path(tempfile.mkstemp(dir=scratch)[1])
     process = psutil.Popen(
         command, env={**env, "PYTHONUNBUFFERED": "1"}, stdout=log.open("w"), stderr=sys.stderr
     )
-    wait_for(lambda: "Ray runtime started" in log.read_text())
+    wait_for(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
+    assert process.poll() is None
     return process
 
 
 def with_second_node_killed(name, *arguments):
-    second = node(f"--address={ADDRESS}")
+    second = node(SECOND, f"--address={ADDRESS}")
     command = [
         *KIT,
         *arguments,
@@ -60,6 +63,7 @@ def with_second_node_killed(name, *arguments):
 
 with tempfile.TemporaryDirectory(dir="/tmp") as ray_folder:
     head = node(
+        HEAD,
         "--head",
         "--port=6390",
         "--include-dashboard=false",

@@ -100,7 +100,7 @@ class ProcgenAlgorithm(Algorithm):
         }
         spec = RLModuleSpec(ProcgenModule, *plan.spaces, model_config=options)
         learners = AlgorithmConfig().learners(learner_class=ProcgenLearner)
-        with watchdog(self._startup_timeout):
+        with watchdog(settings, starting=True):
             self.learner_group = learners.build_learner_group(rl_module_spec=spec)
             self.learner: ProcgenLearner = self.learner_group._learner
             self.learner.agent = self.agent = plan.agent_class(settings, self.learner.network)
@@ -113,7 +113,7 @@ class ProcgenAlgorithm(Algorithm):
             start_local_ray(self.plan.store_bytes)
             self._runners = RemoteRunners(self.plan, self.learner.network, seed)
         else:
-            with watchdog(self._startup_timeout):
+            with watchdog(self.plan.experiment.config, starting=True):
                 self._runners = LocalRunner(self.plan, self.learner.network, seed)
 
     @property
@@ -133,7 +133,7 @@ class ProcgenAlgorithm(Algorithm):
             self.start_runners()
         started = time.perf_counter()
         try:
-            with watchdog(self._startup_timeout):
+            with watchdog(self.plan.experiment.config):
                 self.training_step()
         finally:
             self.counters.train_seconds += time.perf_counter() - started
@@ -210,11 +210,6 @@ class ProcgenAlgorithm(Algorithm):
     def cleanup(self) -> None:
         self._stop_runners()
         self.learner.network.close()
-
-    @property
-    def _startup_timeout(self) -> float:
-        config = self.plan.experiment.config
-        return config.stall_timeout_s * (10 if config.torch_compile else 1)
 
     def _launch(self) -> bool:
         assert self._runners

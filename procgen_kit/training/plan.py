@@ -66,7 +66,7 @@ def make_plan(experiment: Experiment, machine: Machine) -> Plan:
         config.chunk_size = 2048 if layout.num_gpus else 64
     resolved = replace(experiment, config=config)
     resolved.name = experiment.name
-    with watchdog(config.stall_timeout_s):
+    with watchdog(config, starting=True):
         envs = wrap(make_base(resolved, 1, 0), config.wrappers)
     spaces = (envs.single_observation_space, envs.single_action_space)
     envs.close()

@@ -10,6 +10,8 @@ import os
 import secrets
 import shutil
 import socket
+import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -46,7 +48,9 @@ def start_local_ray(store_bytes: int | None, cpus: int = 1, gpus: int = 0) -> No
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # or Ray writes one to the home
     short = tempfile.gettempdir() if len(tempfile.gettempdir()) < _MAX_SOCKET_FOLDER - 12 else "/tmp"
     folder = Path(tempfile.mkdtemp(prefix="ray", dir=short))
-    _session.callback(shutil.rmtree, folder, ignore_errors=True)
+    reaper = [sys.executable, "-I", str(Path(__file__).with_name("reaper.py")), str(folder), str(os.getpid())]
+    process = subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True)
+    _session.callback(process.communicate)
     _session.callback(_keep_worker_logs, folder)
     with mock.patch.object(node.Node, "start_api_server"), mock.patch.object(node.Node, "start_monitor"):
         _init(

@@ -90,7 +90,7 @@ class ProcgenRunner(EnvRunner):
     def serve(self, weights: Weights | None = None, **request: int) -> Sample | Failed | None:
         """An actor's `make_env` and `sample`. An error comes back as a value, its cause intact."""
         try:
-            with watchdog(self.experiment.config.stall_timeout_s):
+            with watchdog(self.experiment.config, starting=self.sampler is None):
                 if self.sampler is None:
                     self.make_env()
                 if weights is None or self.network is None:

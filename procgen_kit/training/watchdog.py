@@ -10,13 +10,15 @@ from typing import Any
 
 from procgen_kit.errors import Failed, format_frames
 from procgen_kit.learning import pulse
+from procgen_kit.learning.config import Config
 
+START_SECONDS, COMPILE_SECONDS = 60, 1200  # imports and torch.compile give no sign of life
 _TICK_SECONDS = 0.5
 
 
 @contextmanager
-def watchdog(timeout: float) -> Iterator[None]:
-    """Raises `Failed` in the main thread once nothing has called `pulse.beat` for `timeout` seconds.
+def watchdog(config: Config, starting: bool = False) -> Iterator[None]:
+    """Raises `Failed` in the main thread once nothing has called `pulse.beat` for `stall_timeout_s`.
 
     It counts its own ticks rather than reading a clock, so a suspended process is not a stalled one.
     """
@@ -25,6 +27,7 @@ def watchdog(timeout: float) -> Iterator[None]:
         yield
         return
     done = threading.Event()
+    timeout = max(config.stall_timeout_s, START_SECONDS * starting, COMPILE_SECONDS * config.torch_compile)
 
     def watch() -> None:
         seen, quiet = pulse.beats, 0.0

@@ -1,0 +1,31 @@
+# competitive.yaml for the generalization track: 200 levels, and augmented frames. It was not measured.
+generalization:
+  run: IMPALA
+  stop: {timesteps_total: 8000000, time_total_s: 7200}
+  checkpoint_freq: 50
+  config:
+    seed: 0
+    env_config: {env_name: coinrun, distribution_mode: easy, num_levels: 200}
+    model:
+      custom_model: impala_cnn
+      custom_model_config: {channels: [32, 64, 64], pooling: max, layer_norm: true}
+    wrappers: [merge_actions, {frame_stack: {frames: 2}}]
+    augment: {translate: 3}
+    evaluation_temperature: 0.5
+    # The node's rules: under 8 workers with the evaluation worker, and one GPU in all.
+    num_workers: 4
+    num_envs_per_worker: 32
+    num_gpus: 0.5
+    num_gpus_per_worker: 0.1
+    normalize_rewards: true
+    rollout_fragment_length: 64
+    train_batch_size: 8192
+    sgd_minibatch_size: 1024
+    num_sgd_iter: 2
+    clip_param: 0.2
+    gamma: 0.995
+    lambda: 0.9
+    optimizer: muon
+    lr_schedule: [[0, 2.0e-3], [8000000, 1.0e-4]]
+    vf_loss_coeff: 4
+    entropy_coeff_schedule: [[0, 0.04], [1000000, 0.01], [8000000, 0.002]]

@@ -1,0 +1,22 @@
+"""Clears up after a private Ray once its driver has gone, even by SIGKILL: `reaper.py FOLDER DRIVER_PID`.
+
+Ray's agents would linger, trying to report to a server that has died, and its folder would stay.
+The driver holds this process's stdin open. Ray's processes are those that write into the folder.
+"""
+
+import os
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+if __name__ == "__main__":
+    folder, driver = Path(sys.argv[1]).resolve(), sys.argv[2]
+    sys.stdin.read()
+    for process in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError):
+            for descriptor in Path("/proc", process, "fd").iterdir() if process != driver else ():
+                if descriptor.lstat().st_mode & 0o200 and folder in descriptor.readlink().parents:
+                    os.kill(int(process), signal.SIGKILL)
+    shutil.rmtree(folder, ignore_errors=True)
