@@ -12,7 +12,6 @@ quickstart:
     normalize_rewards: true
     rollout_fragment_length: 32
     train_batch_size: 1024
-    chunk_size: 256
     gamma: 0.99
     lambda: 0.95
     lr_schedule: [[0, 7.0e-4], [400000, 7.0e-4], [800000, 1.0e-4]]

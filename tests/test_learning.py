@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agents import impala, ppg, ppo
-from models import impala_cnn
+from models import impala_cnn, small_cnn
 from procgen_kit.errors import Failed
 from procgen_kit.learning.augment import augment
 from procgen_kit.learning.config import Augment
@@ -104,6 +104,14 @@ def test_chunked_gradients_equal_whole_batch_ones(chunk, threads):
     assert len(agent._optimizer.chunks(6, 4)) > 1
     agent._optimizer.backward(batch, agent.loss)
     torch.testing.assert_close([p.grad for p in net.model.parameters()], [p.grad for p in whole.parameters()])
+
+
+def test_a_lighter_model_gets_larger_chunks():
+    frame, sizes = np.zeros((64, 64, 3), np.uint8), []
+    for module in (impala_cnn, small_cnn):
+        net = Network(module.Model(frame, spaces.Discrete(4)), frame, 4)
+        sizes.append(impala.Agent(impala.Config(), net)._optimizer.chunk_size)
+    assert sizes[0] == 64 < sizes[1] < 512
 
 
 def test_a_model_with_batch_norm_or_dropout_gets_one_lane():

@@ -81,8 +81,9 @@ def plan(config: Config, machine: Machine) -> tuple[Layout, list[str]]:
     free = max(1, (machine.cpus - (1 if gpus else 0)) // max(1, workers))
     needs_cores = not remote and not worker_gpus and (gpus > 0 or config.max_policy_lag == 0)
     worker_threads = int(capped("worker_threads", free if needs_cores else 1, machine.cpus))
-    acts_on_gpu = (worker_gpus if workers else gpus) > 0
-    env_threads = int(capped("env_threads", free if acts_on_gpu and not remote else 1, machine.cpus))
+    # EnvPool's threads sleep too, so they may have the cores of their side that no lane takes.
+    lanes = worker_threads if workers else learner_threads
+    env_threads = int(capped("env_threads", 1 if remote else max(1, free // lanes), machine.cpus))
 
     if lowered:
         has = f"{machine.cpus} usable CPU(s) and {machine.gpus:g} GPU(s)"

@@ -64,8 +64,10 @@ class Config:
     learner_threads: int | Auto = setting("auto", "Threads that run the learner's model.", ge=1)
     worker_threads: int | Auto = setting("auto", "Threads that run a runner's model.", ge=1)
     env_threads: int | Auto = setting("auto", "EnvPool threads for each acting thread.", ge=1)
-    chunk_size: int | Auto = setting(
-        "auto", "Frames in one forward pass of an update: 64 on a CPU, 2048 on a GPU.", ge=1
+    chunk_size: int | None = setting(
+        None,
+        "Frames in one forward pass of an update. `null`: what fits a CPU's cache, or 2048 on a GPU.",
+        ge=1,
     )
     precision: Precision = setting("float32", "Mixed precision, for GPUs that have it.")
     torch_compile: bool = setting(False, "Runs the model through `torch.compile`.")

@@ -45,8 +45,8 @@ class Network:
         self.device, self.precision = device, precision
         self.model = model.to(device).eval()
         frames = to_tensor(np.stack([example, example]), device=device)
-        with torch.no_grad():
-            _check_outputs(model, model(frames.clone()), num_actions)
+        outputs, self.activation_bytes = _probe(model, frames.clone())
+        _check_outputs(model, outputs, num_actions)
         for weight in model.parameters():
             if weight.dim() == 4:
                 weight.data = weight.data.contiguous(memory_format=torch.channels_last)
@@ -127,6 +127,18 @@ def sample_actions(logits: np.ndarray, rng: np.random.Generator, temperature: fl
     """Draws from softmax(logits / temperature), by the Gumbel-max trick."""
     actions: np.ndarray = (logits + temperature * rng.gumbel(size=logits.shape)).argmax(axis=1)
     return actions
+
+
+def _probe(model: nn.Module, frames: Tensor) -> tuple[Any, int]:
+    """The model's outputs, and the bytes that one frame and its layers' outputs take."""
+    sizes = [frames.nbytes]
+
+    def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and not any(True for _ in layer.children()):
+            sizes.append(output.nbytes)
+
+    with torch.no_grad(), nn.modules.module.register_module_forward_hook(note):
+        return model(frames), sum(sizes) // len(frames)
 
 
 def _check_outputs(model: nn.Module, outputs: Any, num_actions: int) -> None:

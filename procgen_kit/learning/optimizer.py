@@ -12,6 +12,7 @@ from procgen_kit.learning.config import Config
 from procgen_kit.learning.muon import Muon
 from procgen_kit.learning.network import Network
 
+CACHE_BYTES = 16 * 2**20
 Batch = dict[str, Tensor]
 Loss = Callable[[Tensor, Tensor, Batch], dict[str, Tensor]]
 
@@ -27,8 +28,8 @@ class Optimizer:
         self.scaler = torch.amp.GradScaler(network.device.type, enabled=config.precision == "float16")
         self.scaler.scale(torch.zeros((), device=network.device))  # sets it up before lanes race to
         self.grad_clip = config.grad_clip or math.inf
-        default_chunk = 64 if network.device.type == "cpu" else 2048
-        self.chunk_size = default_chunk if config.chunk_size == "auto" else config.chunk_size
+        cached = min(1024, max(64, CACHE_BYTES // network.activation_bytes))
+        self.chunk_size = config.chunk_size or (cached if network.device.type == "cpu" else 2048)
         self.steps = 0
 
     def chunks(self, rows: int, frames_per_row: int) -> list[slice]:

@@ -37,14 +37,14 @@ class ProcgenConfig(AlgorithmConfig):
     def __init__(self, algo_class: Any = None) -> None:
         super().__init__(algo_class or ProcgenAlgorithm)
         self.experiment: str | None = None
-        self.overrides_: dict[str, Any] = {}
+        self.set: dict[str, Any] = {}
         self.num_env_runners, self.log_sys_usage = 0, False
 
     def update_from_dict(self, config_dict: dict[str, Any]) -> "ProcgenConfig":
         """Takes `experiment` and `set`. RLlib would accept any other key, and ignore it."""
         given = dict(config_dict)
         self.experiment = given.pop("experiment", self.experiment)
-        self.overrides_ = given.pop("set", self.overrides_)
+        self.set = given.pop("set", self.set)
         if unknown := [key for key in given if not key.startswith("__")]:
             raise Refused(
                 f"Unknown keys {unknown}. Pass `experiment`, a file, and `set`, such as "
@@ -240,7 +240,7 @@ class ProcgenAlgorithm(Algorithm):
 
     def _plan_from(self, config: ProcgenConfig) -> Plan:
         path = project.find_file(config.experiment) if config.experiment else project.default_experiment()
-        experiment, _ = Draft.read(path).with_values(flatten(config.overrides_)).check()
+        experiment, _ = Draft.read(path).with_values(flatten(config.set)).check()
         machine: Machine = this_machine()
         if share := self.trial_resources:
             granted = share.required_resources

@@ -62,8 +62,6 @@ def make_plan(experiment: Experiment, machine: Machine) -> Plan:
     config = layout.apply(experiment.config)
     if config.seed is None:
         config.seed = secrets.randbelow(2**31)
-    if config.chunk_size == "auto":
-        config.chunk_size = 2048 if layout.num_gpus else 64
     resolved = replace(experiment, config=config)
     resolved.name = experiment.name
     with watchdog(config, starting=True):
