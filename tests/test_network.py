@@ -23,5 +23,5 @@ def test_the_kit_and_its_ray_stay_on_loopback(tmp_path, command):
     calls = re.findall(r'(\w+)\(\d+, .*?inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text())
     assert {"bind", "connect"} <= {call for call, _ in calls}
     assert {address for _, address in calls} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert not re.search(r"Warning|WARNING|INFO|pid=|\.cc:", done.stdout + done.stderr)
+    assert not re.search(r"Warning|WARNING|Configuration|INFO|pid=|\.cc:", done.stdout + done.stderr)
     assert not [path.name for path in home.iterdir() if "ray" in path.name]

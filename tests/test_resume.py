@@ -134,6 +134,15 @@ def test_a_newer_format_is_named(tmp_path):
         load_policy(tmp_path)
 
 
+def test_a_key_that_is_newer_than_the_run_does_not_stop_it_resuming():
+    path = Path(train(toy(), should_stop=lambda: True)["run"])
+    record = json.loads((path / "run.json").read_text())
+    for part in ("asked", "resolved"):
+        del record[part]["test"]["config"]["optimizer"]
+    (path / "run.json").write_text(json.dumps(record))
+    assert train(toy())["run"] == str(path)
+
+
 def test_a_run_stored_in_format_1_loads_and_continues(tmp_path):
     path = shutil.copytree(Path(__file__).with_name("stored") / "run-format-1", tmp_path / "run")
     table = load_file(path / "checkpoints/step-000001024/model.safetensors")["table"]

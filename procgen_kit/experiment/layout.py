@@ -60,7 +60,7 @@ def plan(config: Config, machine: Machine) -> tuple[Layout, list[str]]:
         envs = _largest_divisor(unrolls, math.ceil(asked / share) * share)
         if envs != asked:
             notices.append(
-                f"Using {envs} envs in all, not {asked}: the {unrolls} unrolls of a batch must "
+                f"Using {envs} env(s) in all, not {asked}: the {unrolls} unroll(s) of a batch must "
                 "divide evenly among the envs."
             )
     if workers > envs:

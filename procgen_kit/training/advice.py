@@ -19,7 +19,7 @@ def duration(seconds: float) -> str:
 def profile(counters: Counters, workers: int, on_gpu: bool) -> dict[str, Any]:
     """With workers, env and inference are their time, which runs beside the learner's."""
     seconds = {phase: round(getattr(counters, f"{phase}_seconds"), 3) for phase in PHASES}
-    sampling = seconds["env"] + seconds["inference"]
+    sampling = max(seconds["env"], seconds["inference"])
     learner = seconds["learning"] + seconds["transfer"]
     starved = seconds["waiting"] > 0.25 * learner if workers else sampling > learner
     if not starved:

@@ -6,6 +6,8 @@ from typing import Any
 
 from procgen_kit import project
 from procgen_kit.errors import Refused
+from procgen_kit.experiment.loader import Draft
+from procgen_kit.experiment.reader import Document
 from procgen_kit.experiment.schema import LAYOUT_KEYS, Experiment, flatten
 from procgen_kit.files import read_json, write_atomic, write_json
 
@@ -54,12 +56,22 @@ def latest_run() -> Path:
     return max(runs, key=lambda run: (run / "checkpoints").stat().st_mtime_ns)
 
 
+def asked_of(run: Path) -> dict[str, Any] | None:
+    """The experiment that a run was asked for, with the defaults of any keys that are newer than it."""
+    record = read_json(run / RECORD)
+    if record is None:
+        return None
+    try:
+        return Draft.of(Document(RECORD, record["asked"])).check()[0].to_data()
+    except Refused:  # its code is gone
+        return dict(record["asked"])
+
+
 def choose(asked: Experiment, fresh: bool) -> Path:
     """The newest run of this very experiment if it is unfinished, or else a new folder."""
     stem = f"{slug(asked.name)}-{slug(asked.game)}"
     for run in [] if fresh else numbered(stem):
-        record = read_json(run / RECORD)
-        if record and record["asked"] == asked.to_data():
+        if asked_of(run) == asked.to_data():
             if not is_finished(run):
                 return run
             break
@@ -96,13 +108,13 @@ def check_continues(run: Path, asked: Experiment, fresh: bool) -> dict[str, Any]
     if fresh:
         raise Refused(f"{run} holds a run, and --fresh deletes nothing. Choose another --output.")
     before, used, now = (
-        flatten(*data.values()) for data in (record["asked"], record["resolved"], asked.to_data())
+        flatten(*data.values()) for data in (asked_of(run) or {}, record["resolved"], asked.to_data())
     )
     changes = []
     for key in sorted(set(before) | set(now)):
         old, new = before.get(key), now.get(key)
         is_larger_budget = key.startswith("stop.") and (new or float("inf")) >= (old or float("inf"))
-        if new not in (old, used.get(key)) and key not in _MAY_CHANGE and not is_larger_budget:
+        if new not in (old, used.get(key, old)) and key not in _MAY_CHANGE and not is_larger_budget:
             changes.append(f"  {key}: {old!r} -> {new!r}")
     if changes:
         raise Refused(

@@ -52,7 +52,8 @@ def start_local_ray(store_bytes: int | None, cpus: int = 1, gpus: int = 0) -> No
     process = subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True)
     _session.callback(process.communicate)
     _session.callback(_keep_worker_logs, folder)
-    with mock.patch.object(node.Node, "start_api_server"), mock.patch.object(node.Node, "start_monitor"):
+    unused = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), mock.DEFAULT)
+    with mock.patch.multiple(node.Node, **unused):
         _init(
             address="local",
             num_cpus=cpus,

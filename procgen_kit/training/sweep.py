@@ -80,6 +80,7 @@ def _run_trials(trials: list[Trial], root: Path, episodes: int, ray_address: str
         _train_and_score(experiments[name], root / name, home, cpus, gpu, episodes)
 
     os.environ.update(
+        RAY_AIR_NEW_OUTPUT="0",  # it prints a banner whatever the verbosity
         RAY_CHDIR_TO_TRIAL_DIR="0",
         TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1",
         TUNE_DISABLE_SIGINT_HANDLER="1",
@@ -170,7 +171,7 @@ def _choose(name: str, identity: str) -> Path:
 
 
 def _is_scored(run: Path, trial: Trial) -> bool:
-    asked = (read_json(run / folder.RECORD) or {}).get("asked")
+    asked = folder.asked_of(run)
     return asked == trial.experiment.to_data() and folder.is_finished(run) and bool(folder.current_score(run))
 
 

@@ -21,6 +21,7 @@ test:
     max_policy_lag: 1
     gamma: 0.99
     lambda: 0.95
+    optimizer: adam
     lr: 0.05
     lr_schedule: null
     entropy_coeff: 0.01
@@ -35,7 +36,7 @@ test:
     learner_threads: 2
     worker_threads: 1
     env_threads: 1
-    chunk_size: 64
+    chunk_size: null
     precision: float32
     torch_compile: false
     stall_timeout_s: 120.0
