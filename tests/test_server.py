@@ -19,6 +19,8 @@ from procgen_kit.evaluation.rounds import Round
 from procgen_kit.server import archive
 from procgen_kit.server.app import settle_round
 from procgen_kit.server.store import Store
+from procgen_kit.server.worker import MAX_STARTS, Worker
+from procgen_kit.submission.tree import Tree
 
 MARKUP = "<script>alert(1)</script><b>'\";--"
 
@@ -203,6 +205,23 @@ def test_simultaneous_uploads_survive_a_kill_and_limits_hold(store, no_engine):
         assert "Another process" in run([*KIT, "serve", "--data", store.root], status=2).stderr
 
 
+def test_a_job_that_keeps_bringing_the_server_down_is_given_up_until_it_is_sent_again(engine, store):
+    store.add_token("a")
+    worker, upload = Worker(store, Round(games={"maze": 1})), store.root / "upload"
+
+    def send():
+        upload.write_bytes(packed())
+        return store.accept(upload, 9, team="a", name="v", description="", digest="same", debug=False)
+
+    assert send() == (1, False)
+    store.set_status(1, "running", MAX_STARTS)
+    for phase in ("server", "validate"):
+        worker.work_on(store.next_job())
+        assert (store.submission(1)["result"]["phase"], store.next_job()) == (phase, None)
+        assert send() == (1, True)
+    assert store.next_job() is None
+
+
 def test_end_to_end(engine, browser, store, repository, tmp_path):
     small = {
         "games": ["starpilot"],
@@ -223,7 +242,7 @@ def test_end_to_end(engine, browser, store, repository, tmp_path):
     with serving(store.root, "--round", round_file) as server:
         url, command = server.url, [*KIT, "submit", "v1", "--server", server.url, "--json"]
         with background(command, tmp_path / "client.log", cwd=repository, env=good) as client:
-            wait_for(lambda: "== rollout" in client.log.read_text() or client.poll() is not None, 3000)
+            wait_for(lambda: len(store.phases(1)) == 4 or client.poll() is not None, 3000)  # the rollout
             wait_for(containers)
             server.kill()
             server.wait()
@@ -254,8 +273,6 @@ def test_end_to_end(engine, browser, store, repository, tmp_path):
 
                 edit(repository / "run.sh", "set -euo pipefail", "exit 3")
                 commit(repository)
-                from procgen_kit.submission.tree import Tree
-
                 tree, upload = Tree.of_checkout(repository), io.BytesIO()
                 tree.write_archive(tree.sent(), upload, compressed=True)
                 call(f"{url}/api/submissions", bad["PROCGEN_KIT_TOKEN"], upload)

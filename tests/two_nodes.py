@@ -18,7 +18,7 @@ from toys import tallied
 repository, scratch = map(Path, sys.argv[1:])
 HEAD, SECOND = "10.99.0.1", "10.99.0.2"  # both on this network's loopback device
 ADDRESS = f"{HEAD}:6390"
-env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+env = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHONPATH", "RAY_"))}
 env.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="a" * 64)
 
 
