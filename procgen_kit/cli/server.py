@@ -64,7 +64,7 @@ def revoke(team: Team, data: Data = None, as_json: Json = False) -> None:
 
 def status(
     submission: Annotated[int, typer.Argument(metavar="ID", min=1)],
-    server: Annotated[str, typer.Option(metavar="URL")],
+    server: Annotated[str, typer.Option(metavar="URL", help="The server's address.")],
     follow: Annotated[bool, typer.Option("--follow", help="Wait for the score.")] = False,
     as_json: Json = False,
 ) -> None:

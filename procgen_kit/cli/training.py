@@ -105,7 +105,7 @@ def rollout(
     path: Annotated[
         Path | None, typer.Argument(metavar="[RUN or CHECKPOINT]", help="Default: the newest run.")
     ] = None,
-    episodes: Annotated[int, typer.Option(min=1, max=1_000_000)] = 100,
+    episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="Episodes to play.")] = 100,
     seed: Annotated[int, typer.Option(min=0, help="Fixes the levels and the actions.")] = 0,
     level: Annotated[int | None, typer.Option(min=0, max=MAX_LEVEL, help="Play only this level.")] = None,
     video: Annotated[
