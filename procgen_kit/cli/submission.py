@@ -71,7 +71,7 @@ def build(
         raise Refused(
             f"{' and '.join(missing)}: missing, or not tracked by git. Run `validate --static` for the fix."
         )
-    tag = f"procgen-kit:{tree.digest()[:12]}"
+    tag = image.default_tag(tree)
     with image.connect() as client:
         built = image.build(
             client, tree, tag, image.BuildOptions(base_image, network, torch_flavour), "build", echo

@@ -76,7 +76,7 @@ def evaluate(
                 echo(text)
 
             evaluation = _Evaluation(client, round_, seed, output, log, on_phase)
-            result = evaluation.run(tree, tag or f"procgen-kit:{tree.digest()[:12]}")
+            result = evaluation.run(tree, tag or image.default_tag(tree))
         result = {
             "identity": current,
             "round": round_.name,

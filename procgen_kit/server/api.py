@@ -60,7 +60,7 @@ def view(store: Store, row: Row, team: str | None) -> dict[str, Any]:
 
 def read_log(store: Store, submission: int, offset: int = 0) -> bytes:
     try:
-        with (store.folder(submission) / "evaluation" / LOG).open("rb") as file:
+        with (store.evaluation(submission) / LOG).open("rb") as file:
             file.seek(offset)
             return file.read()
     except FileNotFoundError:

@@ -51,7 +51,7 @@ def routes(store: Store, round_: Round) -> APIRouter:
 
     @pages.get("/submissions/{submission}/{game}/{picture}")
     def picture(submission: Id, game: GameName, picture: Literal["curve.png", "clip.gif"]) -> Response:
-        path = store.folder(submission) / "evaluation" / game / picture
+        path = store.evaluation(submission) / game / picture
         if not path.is_file():
             raise HTTPException(404, "There is no such picture.")
         return FileResponse(path)

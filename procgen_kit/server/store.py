@@ -77,6 +77,9 @@ class Store:
     def archive(self, submission: int) -> Path:
         return self.folder(submission) / "code.tar.gz"
 
+    def evaluation(self, submission: int) -> Path:
+        return self.folder(submission) / "evaluation"
+
     def seed(self) -> int:
         """The secret from which every rollout's levels come. It is drawn on first use."""
         path = self.root / "seed"

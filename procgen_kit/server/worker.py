@@ -45,7 +45,7 @@ class Worker:
     def work_on(self, job: Row) -> None:
         submission, starts = job["id"], job["starts"]
         with image.connect() as client:
-            remove_leftovers(client, owner_of(self.store.folder(submission) / "evaluation"))
+            remove_leftovers(client, owner_of(self.store.evaluation(submission)))
             self.store.set_status(submission, "running", starts + 1)
             log.info("Submission %d, of %s: started.", submission, job["team"])
             try:
@@ -64,14 +64,14 @@ class Worker:
             self._prune_images(client)
 
     def _evaluate(self, job: Row) -> dict[str, Any]:
-        folder, code = self.store.folder(job["id"]), self.store.root / "scratch" / "job"
+        code = self.store.root / "scratch" / "job"
         shutil.rmtree(code, ignore_errors=True)
         try:
             result = evaluate(
                 unpack(self.store.archive(job["id"]), code),
                 load_round("smoke") if job["debug"] else self.round,
                 0 if job["debug"] else self.seed,
-                folder / "evaluation",
+                self.store.evaluation(job["id"]),
                 tag=f"{self.repository}:{job['id']}",
                 on_phase=partial(self.store.enter_phase, job["id"]),
             )

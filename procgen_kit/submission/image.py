@@ -51,6 +51,10 @@ def connect() -> Iterator[Any]:
         yield client
 
 
+def default_tag(tree: Tree) -> str:
+    return f"procgen-kit:{tree.digest()[:12]}"
+
+
 def build(
     client: Any, tree: Tree, tag: str, options: BuildOptions, owner: str, log: Callable[[str], None]
 ) -> str:
