@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from functools import partial
 
 import pytest
 from helpers import KIT, ROOT, background, commit, edit, kit, wait_for, write_yaml
@@ -120,6 +121,26 @@ def test_a_round_resumes_and_equals_a_local_rollout(engine, repository, tmp_path
     scores = [normalize(name, "easy", game["mean_return"]) for name, game in result["games"].items()]
     assert result["score"] == pytest.approx(0.75 * scores[0] + 0.25 * scores[1])
     assert result["ci95"][0] < result["score"] < result["ci95"][1]
+
+
+def test_ctrl_c_during_any_request_leaves_no_container(engine, repository, tmp_path, monkeypatch, request):
+    def interrupted(call, *args, **kwargs):
+        if call.__name__ == "remove_container":
+            signal.raise_signal(signal.SIGINT)
+        answer = call(*args, **kwargs)
+        signal.raise_signal(signal.SIGINT)
+        return answer
+
+    image.build(engine, Tree.of_checkout(repository), TAG, image.BuildOptions(), "tests", print)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, previous))
+    sandbox = (engine, TAG, ["sleep", "60"], containers.Limits(60), owner_of(tmp_path), print)
+    for name in ("create_container", "attach", "start", "remove_container"):
+        with monkeypatch.context() as patch:
+            patch.setattr(engine.api, name, partial(interrupted, getattr(engine.api, name)))
+            with pytest.raises(KeyboardInterrupt), containers.Sandbox(*sandbox):
+                pass
+        assert leftovers(engine, tmp_path) == [], name
 
 
 def test_the_container_is_locked_down(evaluated):

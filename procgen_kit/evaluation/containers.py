@@ -2,11 +2,13 @@
 
 import codecs
 import os
+import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +72,9 @@ class Sandbox:
         # An image's VOLUME would be a writable folder that no limit covers.
         volumes = client.images.get(image).attrs["Config"].get("Volumes") or {}
         scratch = {path: "size=64m" for path in volumes if path not in {mount["Target"] for mount in mounts}}
-        self.container = client.containers.create(
+        self.container: Any = None
+        self._create = partial(
+            client.containers.create,
             image,
             entrypoint=command,
             working_dir="/home/aicrowd",
@@ -98,17 +102,22 @@ class Sandbox:
 
     def __enter__(self) -> "Sandbox":
         try:
+            # The engine finishes a request that we abandon, and we would never learn the container's id.
+            with _signals_held():
+                self.container = self._create()
             output = self.container.attach(stream=True)
             self.container.start()
+            self.deadline = time.monotonic() + self.limits.seconds
+            self.reader = threading.Thread(target=self._copy_log, args=(output,), daemon=True)
+            self.reader.start()
+            return self
         except BaseException as error:
+            if self.container is None:
+                raise
             _remove(self.container)
             if isinstance(error, docker.errors.APIError):
                 raise Failed(f"The container did not start: {error.explanation}") from None
             raise
-        self.deadline = time.monotonic() + self.limits.seconds
-        self.reader = threading.Thread(target=self._copy_log, args=(output,), daemon=True)
-        self.reader.start()
-        return self
 
     def __exit__(self, *_: object) -> None:
         _remove(self.container)
@@ -156,8 +165,24 @@ class Sandbox:
 
 
 def _remove(container: Any) -> None:
-    with suppress(docker.errors.NotFound):
+    with _signals_held(), suppress(docker.errors.NotFound):
         container.remove(force=True, v=True)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Delivers Ctrl-C and its like only when the block has ended. They never reach other threads."""
+    held: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP] if in_main else []
+    previous = {number: signal.signal(number, lambda got, _: held.append(got)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        for got in held:
+            signal.raise_signal(got)
 
 
 def _size(folder: Path) -> float:
