@@ -256,6 +256,15 @@ def test_the_clipped_surrogate_stops_pushing_past_the_clip():
     assert logits.grad.any(1).tolist() == [False, True]
 
 
+@pytest.mark.parametrize("clip", [None, 0.2])
+def test_a_changed_loss_counts_with_and_without_the_clip(clip):
+    class Mine(impala.Agent):
+        def loss(self, logits, values, batch):
+            return {**super().loss(logits, values, batch), "mine": torch.ones_like(values)}
+
+    assert Mine(impala.Config(clip_param=clip), network())._learn(random_batch(), 0, 0)["mine"] == 1
+
+
 def test_ppg_keeps_uint8_frames_and_resumes_its_buffer():
     config = ppg.Config(
         train_batch_size=24, rollout_fragment_length=4, sgd_minibatch_size=12, aux_buffer_steps=48

@@ -31,7 +31,7 @@ class Agent(procgen_kit.Agent):
 
     def update(self, batch: Batch) -> None:
         if self.config.clip_param is not None:
-            self.fit(self.steps_with_targets(batch), self.clipped_loss)
+            self.fit(self.steps_with_targets(batch), self.loss)
             return
         for epoch in range(self.config.num_sgd_iter):
             if self.lag or epoch:  # the runner's bootstrap value came from older weights
@@ -39,23 +39,20 @@ class Agent(procgen_kit.Agent):
             self.fit(batch, self.loss, epochs=1)
 
     def loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
-        targets, advantages = self.targets(logits, values, batch)
-        policy_loss = -self.log_prob(logits, batch["actions"]) * advantages
-        return self.total(policy_loss, 0.5 * (values - targets) ** 2, logits)
-
-    def clipped_loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
-        ratio = (self.log_prob(logits, batch["actions"]) - batch["log_probs"]).exp()
-        clipped = ratio.clamp(1 - self.config.clip_param, 1 + self.config.clip_param)
-        policy_loss = -torch.minimum(ratio * batch["advantages"], clipped * batch["advantages"])
-        return self.total(policy_loss, self.value_loss(values, batch), logits)
-
-    def value_loss(self, values: Tensor, batch: Batch) -> Tensor:
-        return 0.5 * (values - batch["targets"]) ** 2
-
-    def total(self, policy_loss: Tensor, value_loss: Tensor, logits: Tensor) -> dict[str, Tensor]:
-        entropy = self.entropy(logits)
+        log_probs = self.log_prob(logits, batch["actions"])
+        if (clip := self.config.clip_param) is None:
+            targets, advantages = self.targets(logits, values, batch)
+            policy_loss = -log_probs * advantages
+        else:
+            targets, advantages = batch["targets"], batch["advantages"]
+            ratio = (log_probs - batch["log_probs"]).exp()
+            policy_loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+        value_loss, entropy = self.value_loss(values, targets, batch), self.entropy(logits)
         loss = policy_loss + self.config.vf_loss_coeff * value_loss - self.entropy_coeff * entropy
         return {"loss": loss, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+
+    def value_loss(self, values: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+        return 0.5 * (values - targets) ** 2
 
     def targets(self, logits: Tensor, values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.vtrace(

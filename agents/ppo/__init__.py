@@ -29,15 +29,9 @@ class Config(impala.Config):
 class Agent(impala.Agent):
     Config = Config
 
-    def update(self, batch: Batch) -> None:
-        self.fit(self.steps_with_targets(batch), self.loss)
-
-    def loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return self.clipped_loss(logits, values, batch)
-
-    def value_loss(self, values: Tensor, batch: Batch) -> Tensor:
-        loss = super().value_loss(values, batch)
+    def value_loss(self, values: Tensor, targets: Tensor, batch: Batch) -> Tensor:
+        loss = super().value_loss(values, targets, batch)
         if (limit := self.config.vf_clip_param) is None:
             return loss
         clipped = batch["values"] + (values - batch["values"]).clamp(-limit, limit)
-        return torch.maximum(loss, super().value_loss(clipped, batch))
+        return torch.maximum(loss, super().value_loss(clipped, targets, batch))
