@@ -157,6 +157,24 @@ def test_set_overrides_and_is_blamed_for_its_own_mistakes(load):
         load(CLEAN, "config.lr")
 
 
+@pytest.mark.parametrize("key", ["lr", "entropy_coeff"])
+def test_a_constant_never_loses_to_a_schedule_in_silence(load, key):
+    scheduled = CLEAN.replace("lr: 0.0005", f"{key}_schedule: [[0, 0.1]]")
+    for content, assignments, schedule, said in (
+        (scheduled, [f"config.{key}=0.2"], None, "replaces the file's"),
+        (scheduled, [f"config.{key}=0.2", f"config.{key}_schedule.0.1=0.3"], [(0, 0.3)], "no effect"),
+        (f"{scheduled}    {key}: 0.2\n", [], [(0, 0.1)], "no effect"),
+    ):
+        loaded, (notice,) = load(content, *assignments)
+        assert (getattr(loaded.config, key), getattr(loaded.config, f"{key}_schedule")) == (0.2, schedule)
+        assert said in notice
+
+
+@pytest.mark.parametrize("agent", ["PPO", "PPG", "RandomPolicy"])
+def test_the_default_experiment_takes_any_agent(load, agent):
+    assert load((ROOT / "experiments/impala.yaml").read_text(), f"run={agent}")[0].run == agent
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
 
 

@@ -32,6 +32,15 @@ def test_a_sweep_is_games_by_seeds_by_grid():
         expand(draft.with_values({"config.gamma": {"grid_search": [0.9, 2]}}), [], 1)
 
 
+def test_a_grid_of_rates_replaces_the_files_schedule():
+    draft = Draft.of(Document("f", {"test": {"config": {"lr_schedule": [[0, 0.1]]}}}))
+    trials, _ = expand(draft.with_values({"config.lr": {"grid_search": [0.2, 0.3]}}), [], 1)
+    assert [(t.experiment.config.lr, t.experiment.config.lr_schedule) for t in trials] == [
+        (0.2, None),
+        (0.3, None),
+    ]
+
+
 @pytest.mark.slow
 def test_tune_finds_the_layout_that_suits_the_env(toy_file, tmp_path):
     # A step sleeps as long for 8 envs as for 2, so the most envs are the fastest by far.

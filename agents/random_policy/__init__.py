@@ -14,7 +14,7 @@ class Config(procgen_kit.Config):
 
 class Agent(procgen_kit.Agent):
     Config = Config
-    ignored_keys = ("model",)
+    ignored_keys = ("model", "clip_param")
 
     def update(self, batch: Batch) -> None:
         pass

@@ -122,7 +122,23 @@ def _build_config(experiment: Experiment, given: dict[str, Any], checker: Checke
     given = drop_legacy_keys(given, "config", ("config",), checker, declared)
     if isinstance(given.get("model"), dict):
         given["model"] = drop_legacy_keys(given["model"], "model", ("config", "model"), checker)
-    return checker.build(settings, given, ("config",), legacy_names("config"))
+    config = checker.build(settings, given, ("config",), legacy_names("config"))
+    _settle_schedules(config, settings(), checker)
+    return config
+
+
+def _settle_schedules(config: Config, defaults: Config, checker: Checker) -> None:
+    """A schedule replaces its constant, unless only the constant comes from `--set`."""
+    overridden = {keys[1] for keys in checker.document.overridden if keys[0] == "config" and keys[1:]}
+    for constant in ("lr", "entropy_coeff"):
+        schedule = f"{constant}_schedule"
+        if getattr(config, schedule) is None:
+            continue
+        if constant in overridden and schedule not in overridden:
+            setattr(config, schedule, None)
+            checker.notices.append(f"The `{constant}` that you set replaces the file's `{schedule}`.")
+        elif getattr(config, constant) != getattr(defaults, constant):
+            checker.notices.append(f"`{constant}` has no effect beside `{schedule}`. Remove one of them.")
 
 
 def _check_game(given: dict[str, Any], checker: Checker) -> dict[str, Any]:
