@@ -1,4 +1,5 @@
-# The competition setting, and the default submission. docs/experiments.md lists every key.
+# The competition setting, and the default submission. docs/experiments.md lists every key, and
+# docs/results.md has its scores.
 impala:
   run: IMPALA
   env: procgen_env_wrapper
@@ -8,16 +9,22 @@ impala:
   config:
     seed: 0
     env_config: {env_name: coinrun, distribution_mode: easy, num_levels: 0, start_level: 0}
-    model: {custom_model: impala_cnn, custom_model_config: {channels: [16, 32, 32]}}
+    model:
+      custom_model: impala_cnn
+      custom_model_config: {channels: [16, 32, 32], pooling: max, layer_norm: true}
     wrappers: []
     num_workers: auto
     num_envs_per_worker: auto
     num_gpus: auto
     rollout_fragment_length: 32
     train_batch_size: 512
+    sgd_minibatch_size: 128
     num_sgd_iter: 1
+    clip_param: 0.2  # null: plain V-trace, on whole unrolls
     normalize_rewards: true
     gamma: 0.99
-    lambda: 0.95
-    lr: 5.0e-4
-    entropy_coeff: 0.01
+    lambda: 0.9
+    optimizer: muon
+    lr_schedule: [[0, 2.0e-3], [250000, 2.0e-3], [500000, 3.0e-4], [8000000, 5.0e-5]]
+    vf_loss_coeff: 4
+    entropy_coeff_schedule: [[0, 0.03], [500000, 0.01], [8000000, 0.002]]
