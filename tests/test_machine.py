@@ -144,17 +144,18 @@ def test_doctor_gives_each_finding_a_fix(repository):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "workers", "side"),
+    ("seconds", "overlapped", "side"),
     [
-        ({"learning": 9, "inference": 3, "env": 1}, 0, "learner"),
-        ({"learning": 1, "inference": 1, "env": 5}, 0, "env"),
-        ({"learning": 5, "inference": 8, "env": 1, "waiting": 4}, 2, "inference"),
-        ({"learning": 5, "inference": 4, "env": 1}, 2, "learner"),
+        ({"learning": 9, "inference": 3, "env": 1}, False, "learner"),
+        ({"learning": 7, "inference": 3, "waiting": 3}, False, "learner"),
+        ({"learning": 1, "inference": 1, "env": 5}, False, "env"),
+        ({"learning": 5, "inference": 8, "env": 1, "waiting": 4}, True, "inference"),
+        ({"learning": 5, "inference": 4, "env": 1}, True, "learner"),
     ],
 )
-def test_the_bottleneck(seconds, workers, side):
+def test_the_bottleneck(seconds, overlapped, side):
     counters = Counters(**{f"{phase}_seconds": value for phase, value in seconds.items()})
-    assert profile(counters, workers, on_gpu=False)["bottleneck"] == side
+    assert profile(counters, overlapped, on_gpu=False)["bottleneck"] == side
 
 
 def test_warnings_about_speed_come_once():

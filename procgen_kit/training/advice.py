@@ -16,12 +16,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def profile(counters: Counters, workers: int, on_gpu: bool) -> dict[str, Any]:
-    """With workers, env and inference are their time, which runs beside the learner's."""
+def profile(counters: Counters, overlapped: bool, on_gpu: bool) -> dict[str, Any]:
+    """When sampling overlaps learning, any wait is the runners' fault. Otherwise the longer turn is."""
     seconds = {phase: round(getattr(counters, f"{phase}_seconds"), 3) for phase in PHASES}
     sampling = max(seconds["env"], seconds["inference"])
     learner = seconds["learning"] + seconds["transfer"]
-    starved = seconds["waiting"] > 0.25 * learner if workers else sampling > learner
+    starved = seconds["waiting"] > 0.25 * learner if overlapped else sampling > learner
     if not starved:
         side = "learner"
         if seconds["transfer"] > seconds["learning"]:
