@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+import signal
 
 import pytest
 from helpers import ROOT, commit, need, toy, write_yaml
@@ -8,6 +9,8 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# A background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 os.environ.update(
     PROCGEN_KIT_CPUS="2",

@@ -123,7 +123,7 @@ def test_a_round_resumes_and_equals_a_local_rollout(engine, repository, tmp_path
     assert result["ci95"][0] < result["score"] < result["ci95"][1]
 
 
-def test_ctrl_c_during_any_request_leaves_no_container(engine, repository, tmp_path, monkeypatch, request):
+def test_ctrl_c_during_any_request_leaves_no_container(engine, repository, tmp_path, monkeypatch):
     def interrupted(call, *args, **kwargs):
         if call.__name__ == "remove_container":
             signal.raise_signal(signal.SIGINT)
@@ -132,8 +132,6 @@ def test_ctrl_c_during_any_request_leaves_no_container(engine, repository, tmp_p
         return answer
 
     image.build(engine, Tree.of_checkout(repository), TAG, image.BuildOptions(), "tests", print)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    request.addfinalizer(partial(signal.signal, signal.SIGINT, previous))
     sandbox = (engine, TAG, ["sleep", "60"], containers.Limits(60), owner_of(tmp_path), print)
     for name in ("create_container", "attach", "start", "remove_container"):
         with monkeypatch.context() as patch:
