@@ -78,7 +78,8 @@ def test_a_sweep_resumes_and_outlives_a_failed_trial(tmp_path):
     written = (done / "rollout.json").stat().st_mtime_ns
     assert any(halted.glob("checkpoints/step-*"))
 
-    second, _ = kit(*command, status=1)
+    second, said = kit(*command, status=1)
+    assert "run_trial" not in said  # Tune's own name for a trial
     assert [trial["status"] for trial in second["trials"]] == ["failed", "scored", "scored"]
     assert (done / "rollout.json").stat().st_mtime_ns == written
     summary = json.loads((halted / "summary.json").read_text())

@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 from ray import tune
+from ray.tune.progress_reporter import TrialProgressCallback
 
 from procgen_kit.errors import describe
 from procgen_kit.evaluation.rollout import rollout
@@ -143,8 +144,11 @@ def _save_running_trials(root: Path, names: list[str]) -> None:
         wait_unlocked(run, seconds=20)
 
 
-class _Announcer(tune.Callback):
+class _Announcer(TrialProgressCallback):
+    """Takes the place of Tune's own, which prints each trial's end whatever the verbosity."""
+
     def __init__(self, root: Path) -> None:
+        super().__init__()
         self.root = root
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
