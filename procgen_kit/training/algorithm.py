@@ -165,7 +165,7 @@ class ProcgenAlgorithm(Algorithm):
             raise Failed(f"A batch is {lag} updates old, and the bound is {config.max_policy_lag}.")
 
         with counters.timing("transfer_seconds"):
-            if config.max_policy_lag and self.plan.layout.num_workers:
+            if self.plan.overlapped:
                 self._launch()
             device = self.learner.network.device
             batch = {key: to_tensor(*(part[key] for part in parts), device=device) for key in parts[0]}

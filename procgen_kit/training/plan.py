@@ -26,6 +26,11 @@ class Plan:
     notices: list[str]
 
     @property
+    def overlapped(self) -> bool:
+        """Whether runners sample the next batch during an update."""
+        return bool(self.layout.num_workers and self.experiment.config.max_policy_lag)
+
+    @property
     def rounds(self) -> int:
         """Unrolls that each env adds to a batch."""
         config = self.experiment.config

@@ -232,7 +232,6 @@ class _Run:
     def _summary(self, reason: str, error: str | None) -> dict[str, Any]:
         counters, layout = self.counters, self.plan.layout
         returns = self.algorithm.recent.returns if self.algorithm else []
-        overlapped = bool(layout.num_workers and self.plan.experiment.config.max_policy_lag)
         packages = {name: version(name) for name in ("torch", "ray", "envpool", "gymnasium", "numpy")}
         return {
             "run": str(self.path),
@@ -247,7 +246,7 @@ class _Run:
             "train_seconds": counters.train_seconds,
             "steps_per_second": counters.steps_per_second,
             "max_policy_lag": counters.max_policy_lag,
-            **advice.profile(counters, overlapped, layout.num_gpus > 0),
+            **advice.profile(counters, self.plan.overlapped, layout.num_gpus > 0),
             "versions": {
                 "procgen_kit": procgen_kit.__version__,
                 "python": platform.python_version(),
