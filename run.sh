@@ -2,7 +2,7 @@
 # ./run.sh COMMAND ...          sets up .venv if needed, then runs procgen-kit COMMAND ...
 # ./run.sh --train --rollout    the 2020 competition's entry points, alone or together
 # ./run.sh test [--fast]        runs ruff, mypy and the tests
-# ./run.sh pin                  regenerates the requirements files from pyproject.toml
+# ./run.sh pin [--upgrade]      brings the requirements files in line with pyproject.toml
 
 # The experiment that you submit. An evaluator reads it by sourcing this file.
 export EXPERIMENT="${EXPERIMENT:-experiments/impala.yaml}"
@@ -100,7 +100,7 @@ case $command in
     "$python" -m mypy
     exec "$python" -m pytest "$@"
     ;;
-  pin) exec "$python" "$root/procgen_kit/repin.py" "$root" ;;
+  pin) exec "$python" "$root/procgen_kit/repin.py" "$root" "${@:2}" ;;
   --train | --rollout)
     for flag in "$@"; do
       [[ $flag == --train || $flag == --rollout ]] || refuse "$command takes no $flag. For options, use: ./run.sh ${command#--} --help"

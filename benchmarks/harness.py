@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from procgen_kit.experiment.schema import flatten
+from procgen_kit.config.schema import flatten
 
 ROOT = Path(__file__).resolve().parent.parent
 EXPERIMENT = ROOT / "benchmarks" / "experiment.yaml"

@@ -18,7 +18,7 @@ import requests
 
 from benchmarks.harness import ROOT, print_ratio
 from procgen_kit.server.store import Store
-from procgen_kit.submission.tree import Tree
+from procgen_kit.competition.tree import Tree
 
 UPLOADS, SUBMISSIONS_PER_TEAM = 50, 20
 

@@ -13,7 +13,7 @@ import torch
 
 from agents import impala
 from benchmarks.plain import ACTIONS, FRAME, UNROLL, empty_batch, make_model, speed, update
-from procgen_kit.learning.config import Precision
+from procgen_kit.config.keys import Precision
 from procgen_kit.learning.network import Network, sample_actions
 from procgen_kit.learning.tensors import to_tensor
 

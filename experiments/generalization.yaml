@@ -12,11 +12,6 @@ generalization:
     wrappers: [merge_actions, {frame_stack: {frames: 2}}]
     augment: {translate: 3}
     evaluation_temperature: 0.5
-    # The node's rules: under 8 workers with the evaluation worker, and one GPU in all.
-    num_workers: 4
-    num_envs_per_worker: 32
-    num_gpus: 0.5
-    num_gpus_per_worker: 0.1
     normalize_rewards: true
     rollout_fragment_length: 64
     train_batch_size: 8192

@@ -1,9 +1,11 @@
-"""The residual network of the IMPALA paper (Espeholt et al. 2018), without its LSTM."""
+"""The residual network of the IMPALA paper (Espeholt et al. 2018)."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from torch import Tensor, nn
+
+from models._heads import ActorCritic, Outputs, Past
 
 
 class Residual(nn.Module):
@@ -17,7 +19,7 @@ class Residual(nn.Module):
         return y.add_(x)
 
 
-class Model(nn.Module):
+class Model(ActorCritic):
     """Each entry of `channels` is a stage that halves the picture.
 
     `pooling` takes the mean or the maximum of each last feature map, in place of flattening them.
@@ -32,6 +34,9 @@ class Model(nn.Module):
         pooling: Literal["none", "average", "max"] = "none",
         hidden: int = 256,
         layer_norm: bool = False,
+        auxiliary_value: bool = False,
+        lstm_cell_size: int | None = None,
+        lstm_use_prev_action_reward: bool = False,
     ) -> None:
         super().__init__()
         height, width, depth = observation_space.shape
@@ -42,21 +47,20 @@ class Model(nn.Module):
             height, width, depth = (height + 1) // 2, (width + 1) // 2, size
         layers.append(nn.ReLU())
         if pooling != "none":
-            layers.append(nn.AdaptiveAvgPool2d(1) if pooling == "average" else nn.AdaptiveMaxPool2d(1))
+            layers.append(nn.AdaptiveAvgPool2d(1) if pooling == "average" else nn.MaxPool2d((height, width)))
             height = width = 1
         features = height * width * depth
         norm = nn.LayerNorm(features, elementwise_affine=False) if layer_norm else nn.Identity()
         layers += [nn.Flatten(), norm, nn.Linear(features, hidden), nn.ReLU()]
         self.body = nn.Sequential(*layers)
-        self.policy = nn.Linear(hidden, int(action_space.n))
-        self.value = nn.Linear(hidden, 1)
+        self.add_heads(hidden, action_space.n, auxiliary_value, lstm_cell_size, lstm_use_prev_action_reward)
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 # A small head starts the policy uniform.
                 nn.init.xavier_uniform_(layer.weight, gain=0.01 if layer is self.policy else 1.0)
                 nn.init.zeros_(layer.bias)
 
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, obs: Tensor, past: Past = None) -> Outputs:
         # Permuting [N, H, W, C] gives torch's fast channels_last layout without moving a byte.
         features = self.body(obs.permute(0, 3, 1, 2) / 255)
-        return self.policy(features), self.value(features).squeeze(-1)
+        return self.run_heads(features, past)

@@ -5,9 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models._heads import ActorCritic, Outputs, Past
 
-class Model(nn.Module):
-    def __init__(self, observation_space: Any, action_space: Any, hidden: int = 256) -> None:
+
+class Model(ActorCritic):
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        hidden: int = 256,
+        auxiliary_value: bool = False,
+        lstm_cell_size: int | None = None,
+        lstm_use_prev_action_reward: bool = False,
+    ) -> None:
         super().__init__()
         height, width, depth = observation_space.shape
         self.convolutions = nn.Sequential(
@@ -21,15 +31,14 @@ class Model(nn.Module):
         )
         features = self.convolutions(torch.zeros(1, depth, height, width)).shape[1]
         self.dense = nn.Linear(features, hidden)
-        self.policy = nn.Linear(hidden, int(action_space.n))
-        self.value = nn.Linear(hidden, 1)
+        self.add_heads(hidden, action_space.n, auxiliary_value, lstm_cell_size, lstm_use_prev_action_reward)
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                is_head = layer in (self.policy, self.value)
+                is_head = layer in (self.policy, self.value, self.auxiliary_value)
                 nn.init.orthogonal_(layer.weight, gain=0.01 if is_head else 2**0.5)
                 nn.init.zeros_(layer.bias)
 
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, obs: Tensor, past: Past = None) -> Outputs:
         frames = obs.permute(0, 3, 1, 2).float().mul_(1 / 255).sub_(0.5)
         features = self.dense(self.convolutions(frames)).relu_()
-        return self.policy(features), self.value(features).squeeze(-1)
+        return self.run_heads(features, past)

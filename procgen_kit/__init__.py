@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from procgen_kit.cluster.algorithm import ProcgenAlgorithm
+    from procgen_kit.config.keys import Config
     from procgen_kit.envs.procgen import make_envs
-    from procgen_kit.evaluation.policy import load_policy
     from procgen_kit.learning.agent import Agent, Batch
-    from procgen_kit.learning.config import Config
+    from procgen_kit.scoring.policy import load_policy
     from procgen_kit.settings import setting
-    from procgen_kit.training.algorithm import ProcgenAlgorithm
 
 __version__ = "1.0.0"
 __all__ = ["Agent", "Batch", "Config", "ProcgenAlgorithm", "load_policy", "make_envs", "setting"]
@@ -18,9 +18,9 @@ __all__ = ["Agent", "Batch", "Config", "ProcgenAlgorithm", "load_policy", "make_
 _HOMES = {
     "Agent": "learning.agent",
     "Batch": "learning.agent",
-    "Config": "learning.config",
-    "ProcgenAlgorithm": "training.algorithm",
-    "load_policy": "evaluation.policy",
+    "Config": "config.keys",
+    "ProcgenAlgorithm": "cluster.algorithm",
+    "load_policy": "scoring.policy",
     "make_envs": "envs.procgen",
     "setting": "settings",
 }

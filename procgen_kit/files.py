@@ -1,23 +1,31 @@
 """Reads files as people save them, and writes files that a crash cannot tear."""
 
-import codecs
 import fcntl
 import json
+import logging
 import os
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from procgen_kit.errors import Problem, Refused
 
+log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MAX_TEXT_BYTES = 256 * 1024
 
 
+def decode(data: bytes) -> str:
+    return str(charset_normalizer.from_bytes(data).best() or "")
+
+
 def read_text(path: Path) -> str:
-    """A small text file in UTF-8, UTF-16, UTF-32 or Windows-1252, with any line endings."""
+    """A small text file, in whatever encoding it was saved."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -27,11 +35,7 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_TEXT_BYTES:
         message = f"is larger than {MAX_TEXT_BYTES // 1024} KiB"
         raise Refused([Problem("unreadable", str(path), message, "Keep only settings in it.")])
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
+    return decode(data)
 
 
 def sync(path: Path) -> None:
@@ -53,7 +57,30 @@ def write_atomic(path: Path, content: str | bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def check_writable(path: Path, option: str) -> None:
+    """Refuses a file that could not be written, before the work that makes it begins."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
+            pass
+    except OSError as error:
+        raise Refused(
+            f"{option} {path}: cannot be written ({error.strerror}). Choose another place."
+        ) from None
+
+
+def set_aside(path: Path) -> None:
+    """Keeps a file that the kit is about to replace, but did not write in this form."""
+    kept = path.with_name(f"{path.name}.kept-{path.stat().st_mtime_ns // 10**6}")
+    write_atomic(kept, path.read_bytes())
+    log.warning(
+        "%s is not as the kit wrote it. It is written anew, and yours is kept as %s.", path, kept.name
+    )
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    if path.is_file() and read_json(path) is None:
+        set_aside(path)
     write_atomic(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
 
 

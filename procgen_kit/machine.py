@@ -1,6 +1,7 @@
 """What this process can really use: container limits count, not only the hardware."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +19,15 @@ class Machine:
     # What an existing Ray cluster has free for runners. None: runners share this machine.
     cluster_cpus: int | None = None
     cluster_gpus: float = 0
+    gpu_capability: tuple[int, int] = (0, 0)  # CUDA's, of the first GPU
 
 
 def this_machine() -> Machine:
-    return Machine(usable_cpus(), usable_memory(), usable_gpus())
+    import torch
+
+    gpus = usable_gpus()
+    capability = torch.cuda.get_device_capability(0) if gpus else (0, 0)
+    return Machine(usable_cpus(), usable_memory(), gpus, gpu_capability=capability)
 
 
 def usable_cpus() -> int:
@@ -74,6 +80,17 @@ def gpu_mismatch() -> str | None:
             return None
     name = torch.cuda.get_device_name(0)
     return f"torch {torch.__version__} has no kernels for the {name} (sm_{major}{minor})"
+
+
+def nvidia_hardware(system: Path = Path("/")) -> tuple[bool, int | None]:
+    """Whether the machine has an NVIDIA GPU, whatever torch sees, and the major version of its driver."""
+    versions = re.findall(r"\b(\d{3})\.\d+", " ".join(_words(system / "proc/driver/nvidia/version")))
+    on_bus = any(
+        _words(device / "vendor") == ["0x10de"] and "".join(_words(device / "class")).startswith("0x03")
+        for device in system.glob("sys/bus/pci/devices/*")
+    )
+    in_wsl = (system / "usr/lib/wsl/lib/libcuda.so.1").exists()
+    return on_bus or in_wsl or (system / "dev/nvidiactl").exists(), int(versions[0]) if versions else None
 
 
 def gigabytes(size: float) -> str:

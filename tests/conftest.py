@@ -14,14 +14,22 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
 os.environ.update(
     PROCGEN_KIT_CPUS="2",
-    CUDA_VISIBLE_DEVICES="",
     GIT_CONFIG_GLOBAL=os.devnull,
     **{f"GIT_{who}_{key}": "tests@localhost" for who in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")},
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Fail the GPU tests, not skip them, without a GPU.")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "engine" in item.fixturenames:  # they share images, so they take turns
+            item.add_marker(pytest.mark.xdist_group("docker"))
+        elif item.module.__name__ in ("test_training", "test_report"):  # they share a Ray, or some runs
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
         if {"engine", "browser"} & set(item.fixturenames):
             item.add_marker("slow")
             item.add_marker("docker" if "engine" in item.fixturenames else "browser")
@@ -34,9 +42,33 @@ def outputs(tmp_path, monkeypatch, caplog):
     return tmp_path / "outputs"
 
 
+@pytest.fixture(autouse=True)
+def cpu_only(request, monkeypatch):
+    """Only test_graphs.py gets the GPU: elsewhere, policies and commands see none."""
+    if request.module.__name__ != "test_graphs":
+        from procgen_kit import machine
+        from procgen_kit.scoring import policy
+
+        machine.usable_gpus()  # CUDA reads the variable once, and this process must keep its GPU
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(policy, "usable_gpus", lambda: 0)
+
+
+@pytest.fixture
+def gpu(request):
+    """This machine, with its GPU."""
+    from procgen_kit.machine import this_machine
+
+    if not (machine := this_machine()).gpus:
+        (pytest.fail if request.config.getoption("--gpu") else pytest.skip)(
+            "torch finds no GPU that it can use"
+        )
+    return machine
+
+
 @pytest.fixture(scope="session")
 def starter_repository(tmp_path_factory):
-    from procgen_kit.submission.scaffold import write_repository
+    from procgen_kit.competition.scaffold import write_repository
 
     root = tmp_path_factory.mktemp("starter") / "repository"
     write_repository(root)
@@ -60,8 +92,8 @@ def toy_file(tmp_path):
 
 @pytest.fixture(scope="session")
 def engine():
+    from procgen_kit.competition.image import connect
     from procgen_kit.errors import Refused
-    from procgen_kit.submission.image import connect
 
     try:
         with connect() as client:

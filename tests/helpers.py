@@ -4,15 +4,16 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 
-from procgen_kit.experiment.loader import Draft
-from procgen_kit.experiment.reader import Document
+from procgen_kit.config.loader import Draft
+from procgen_kit.config.reader import Document
 from procgen_kit.machine import Machine
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -51,6 +52,36 @@ def game(name="starpilot", levels=0, **config):
     return experiment(
         env_config={"env_name": name, "num_levels": levels}, **{"steps": 256, **small, **config}
     )
+
+
+def shrunk(name, steps=512, **config):
+    """A shipped experiment, at a size that trains in a moment."""
+    draft = Draft.read(ROOT / f"experiments/{name}.yaml")
+    options = {"auxiliary_value": True} if name == "ppg" else {}
+    sizes = {"train_batch_size": 128, "sgd_minibatch_size": 64, "rollout_fragment_length": 16}
+    config = {"model.custom_model": "small_cnn", "model.custom_model_config": options, **sizes, **config}
+    values = {"stop.timesteps_total": steps, **{f"config.{key}": value for key, value in config.items()}}
+    return draft.with_values(values).check()[0]
+
+
+@contextmanager
+def trainer_of(experiment, machine=LAPTOP, remote=None, overlapped=None):
+    """With `overlapped`, a CPU plays on a thread beside the learner, as a GPU does."""
+    from procgen_kit.training.plan import make_plan
+    from procgen_kit.training.trainer import Trainer
+
+    plan = make_plan(experiment, machine)
+    if overlapped:
+        plan.layout = replace(plan.layout, overlapped=True)
+    with closing(Trainer(plan, remote)) as trainer:
+        trainer.build()
+        yield trainer
+
+
+def to_the_end(trainer):
+    while not trainer.finished:
+        trainer.step()
+    return trainer
 
 
 def write_yaml(path, data):

@@ -10,13 +10,13 @@ import typer
 from helpers import ROOT, isolated, kit, run
 
 import procgen_kit
-from agents import impala, ppg, ppo
+from agents import daac, dqn, drac, impala, plr, ppg, ppo
 from procgen_kit.cli.main import app
-from procgen_kit.envs.games import EnvConfig
-from procgen_kit.evaluation.rounds import Round
-from procgen_kit.experiment.checking import as_data, keys_of
-from procgen_kit.experiment.schema import Experiment
-from procgen_kit.training.progress import read_rows
+from procgen_kit.competition.rounds import Round
+from procgen_kit.config.checking import as_data, keys_of
+from procgen_kit.config.games import EnvConfig
+from procgen_kit.config.schema import Experiment
+from procgen_kit.runs.progress import read_rows
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -39,7 +39,11 @@ def with_fresh_tables(text):
         "round": (Round(), None),
         "impala": (impala.Config(), procgen_kit.Config()),
         "ppo": (ppo.Config(), impala.Config()),
-        "ppg": (ppg.Config(), ppo.Config()),
+        "dqn": (dqn.Config(), procgen_kit.Config()),
+        **{
+            agent.__name__.partition(".")[2]: (agent.Config(), ppo.Config())
+            for agent in (ppg, drac, daac, plr)
+        },
     }
 
     def table(match):

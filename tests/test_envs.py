@@ -6,8 +6,8 @@ import pytest
 import toys
 
 from procgen_kit import make_envs
-from procgen_kit.envs.games import GAMES, normalize
-from procgen_kit.envs.stack import wrap
+from procgen_kit.config.games import GAMES, normalize
+from procgen_kit.envs.assembly import wrap
 from procgen_kit.errors import Refused
 
 # Recorded from the official procgen 0.10.7 package.

@@ -8,14 +8,13 @@ from functools import partial
 import pytest
 from helpers import KIT, ROOT, background, commit, edit, kit, wait_for, write_yaml
 
-from procgen_kit.envs.games import normalize
+from procgen_kit.competition import containers, image
+from procgen_kit.competition.evaluate import evaluate, owner_of
+from procgen_kit.competition.rounds import Round
+from procgen_kit.competition.tree import Tree
+from procgen_kit.config.games import normalize
 from procgen_kit.errors import Failed
-from procgen_kit.evaluation import containers
-from procgen_kit.evaluation.evaluate import evaluate, owner_of
-from procgen_kit.evaluation.rollout import rollout
-from procgen_kit.evaluation.rounds import Round
-from procgen_kit.submission import image
-from procgen_kit.submission.tree import Tree
+from procgen_kit.scoring.rollout import rollout
 
 SMALL = {"games": {"starpilot": 1}, "timesteps_total": 512, "time_total_s": 60, "episodes": 4, "memory_gb": 3}
 TAG = "procgen-kit-tests:latest"
@@ -236,7 +235,7 @@ def test_links_that_a_container_wrote_are_not_followed(evaluated, tmp_path):
 
 
 def test_only_plain_files_are_read_from_a_container(tmp_path):
-    from procgen_kit.evaluation import untrusted
+    from procgen_kit.competition import untrusted
 
     (tmp_path / "plain").write_text("text")
     (tmp_path / "link").symlink_to("plain")

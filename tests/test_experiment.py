@@ -6,12 +6,12 @@ from helpers import LAPTOP, ROOT, experiment, kit
 from hypothesis import given
 from hypothesis import strategies as st
 
+from procgen_kit.config.loader import Draft, parse_overrides
+from procgen_kit.config.reader import Document
+from procgen_kit.config.schema import flatten
 from procgen_kit.errors import Refused
-from procgen_kit.experiment.loader import Draft, parse_overrides
-from procgen_kit.experiment.reader import Document
-from procgen_kit.experiment.schema import flatten
+from procgen_kit.launch import train
 from procgen_kit.training.plan import make_plan
-from procgen_kit.training.run import train
 
 CLEAN = """\
 mine:  # café
@@ -71,7 +71,7 @@ def test_every_problem_is_reported_at_once_with_its_line_and_fix(load):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("model: {use_lstm: true}", "recurrent"),
+        ("model: {custom_model: uniform, use_lstm: true}", "no LSTM option"),
         ("batch_mode: complete_episodes", "batch size vary"),
         ("explore: false", "always samples"),
         ("model: {custom_preprocessor: Mine}", "wrapper"),
@@ -139,9 +139,9 @@ def test_a_random_policy_ignores_its_model(load):
 
 
 def test_unknown_code_is_named_with_how_to_add_it(load):
-    with pytest.raises(Refused, match=r"(?s)agents/dqn/.*package\.module:function.*models/duel\.py"):
+    with pytest.raises(Refused, match=r"(?s)agents/sac/.*package\.module:function.*models/duel\.py"):
         load(
-            CLEAN.replace("IMPALA", "DQN\n  env: mine")
+            CLEAN.replace("IMPALA", "SAC\n  env: mine")
             + "    model: {custom_model: duel}\n    dueling: true\n"
         )
 

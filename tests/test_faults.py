@@ -11,9 +11,9 @@ import pytest
 import toys
 from helpers import KIT, background, kit, need, run, wait_for
 
-from procgen_kit.training import checkpoint
-from procgen_kit.training.folder import by_step
-from procgen_kit.training.progress import read_rows
+from procgen_kit.runs import checkpoint
+from procgen_kit.runs.folder import by_step
+from procgen_kit.runs.progress import read_rows
 
 pytestmark = pytest.mark.slow
 EVERY_UPDATE = {"checkpoint_freq": 1}

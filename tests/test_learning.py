@@ -1,4 +1,5 @@
 import copy
+import shutil
 import sys
 import warnings
 
@@ -6,21 +7,21 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import run
+from helpers import need, run
 from hypothesis import given
 from hypothesis import strategies as st
+from learners import FRAME, learner, network, random_batch, weights_of
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from agents import impala, ppg, ppo
+from agents import impala, ppo
 from models import impala_cnn, small_cnn
+from procgen_kit.acting.chooser import Chooser
+from procgen_kit.config.keys import Augment
 from procgen_kit.errors import Failed
 from procgen_kit.learning.augment import augment
-from procgen_kit.learning.config import Augment
 from procgen_kit.learning.muon import orthogonalize
-from procgen_kit.learning.network import Network, sample_actions
 from procgen_kit.learning.returns import RewardScale, vtrace
 from procgen_kit.learning.tensors import to_tensor
-
-FRAME = (16, 16, 3)
 
 
 def off_policy(seed, rows, length):
@@ -74,70 +75,142 @@ def test_on_policy_advantages_are_gae(data, lambda_):
     torch.testing.assert_close(advantages, targets - rest[2], atol=1e-4, rtol=1e-4)
 
 
-def network(threads=1, model=None, **options):
-    torch.manual_seed(0)
-    model = model or impala_cnn.Model(
-        spaces.Box(0, 255, FRAME, np.uint8), spaces.Discrete(4), (4, 4), hidden=16
-    )
-    return Network(model, np.zeros(FRAME, np.uint8), 4, threads=threads, **options)
-
-
-def random_batch(rows=6, length=4):
-    torch.manual_seed(1)
-    return {
-        "obs": torch.randint(256, (rows, length, *FRAME), dtype=torch.uint8),
-        "actions": torch.randint(4, (rows, length)),
-        "dones": torch.rand(rows, length) < 0.2,
-        "logits": torch.randn(rows, length, 4),
-        "last_obs": torch.randint(256, (rows, *FRAME), dtype=torch.uint8),
-        "last_value": torch.randn(rows),
-        **{key: torch.randn(rows, length) for key in ("rewards", "values", "discounted_returns")},
-    }
-
-
 @pytest.mark.parametrize(("chunk", "threads"), [(4, 1), (16, 1), (8, 2), (1000, 3)])
 def test_chunked_gradients_equal_whole_batch_ones(chunk, threads):
-    net, batch = network(threads), random_batch()
-    agent, whole = impala.Agent(impala.Config(chunk_size=chunk), net), copy.deepcopy(net.model)
+    net, batch = network(threads, chunk_size=chunk), random_batch()
+    chunked, whole = learner(impala.Agent, net, grad_clip=None), copy.deepcopy(net.model)
     logits, values = whole(batch["obs"].flatten(0, 1))
-    agent.loss(logits.view(6, 4, 4), values.view(6, 4), batch)["loss"].mean().backward()
-    assert len(agent._optimizer.chunks(6, 4)) > 1
-    agent._optimizer.backward(batch, agent.loss)
-    torch.testing.assert_close([p.grad for p in net.model.parameters()], [p.grad for p in whole.parameters()])
+    chunked.agent.loss(logits.view(6, 4, 4), values.view(6, 4), batch)["loss"].mean().backward()
+    assert len(net.chunks(batch)) > 1
+    chunked.learn(batch, 0, 0)
+    torch.testing.assert_close(chunked.fitter.optimizers[0].gradients, [p.grad for p in whole.parameters()])
 
 
 def test_a_lighter_model_gets_larger_chunks():
-    frame, sizes = np.zeros((64, 64, 3), np.uint8), []
-    for module in (impala_cnn, small_cnn):
-        net = Network(module.Model(frame, spaces.Discrete(4)), frame, 4)
-        sizes.append(impala.Agent(impala.Config(), net)._optimizer.chunk_size)
-    assert sizes[0] == 64 < sizes[1] < 512
+    frame = np.zeros((64, 64, 3), np.uint8)
+    heavy, light = (
+        network(model=module.Model(frame, spaces.Discrete(4)), frame=frame.shape).compute.chunk_size
+        for module in (impala_cnn, small_cnn)
+    )
+    assert heavy == 64 < light < 512
 
 
 def test_a_model_with_batch_norm_or_dropout_gets_one_lane():
-    assert network(2).lanes == 2
+    assert network(2).compute.lanes.width == 2
     for layer in (torch.nn.BatchNorm2d(3), torch.nn.Dropout()):
         model = network().model
         model.body.insert(0, layer)
-        assert network(2, model).lanes == 1
+        assert network(2, model).compute.lanes.width == 1
 
 
-def test_wrong_output_shapes_are_named():
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda logits, values: (logits, values[:, None]), r"'values': \[2, 1\]"),
+        (lambda logits, values: logits, "no pair and no dict"),
+        (lambda logits, values: {"policy": logits}, r"returned \{'policy'"),
+        (lambda logits, values: {"logits": logits, "mine": values.sum()}, r"'mine': \[\]"),
+    ],
+)
+def test_wrong_outputs_are_named(change, said):
     model = network().model
-    model.value = torch.nn.Linear(16, 2)
-    with pytest.raises(Failed, match=r"returned \[\[2, 4\], \[2, 2\]\]"):
+    model.register_forward_hook(lambda module, inputs, outputs: change(*outputs))
+    with pytest.raises(Failed, match=said):
         network(model=model)
+
+
+def test_a_loss_gets_a_models_named_outputs_with_their_gradients():
+    class Mine(impala.Agent):
+        def loss(self, logits, values, batch):
+            assert not values.any()
+            return {"loss": (batch["model/guess"] - 3).square().mean(-1)}
+
+    model = network().model
+    model.register_forward_hook(lambda module, inputs, out: {"logits": out[0], "guess": out[1][:, None]})
+    mine, before = learner(Mine, network(model=model), lr=0.02), copy.deepcopy(model.policy.weight)
+    losses = [mine.learn(random_batch(), 0, 0)["loss"] for _ in range(8)]
+    assert losses[-1] < losses[0] / 2
+    assert torch.equal(model.policy.weight, before)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_mixed_precision_learns_what_float32_does(precision):
     losses = {}
     for each in ("float32", precision):
-        agent = impala.Agent(impala.Config(precision=each), network(precision=each))
-        losses[each] = [agent._learn(random_batch(), 0, 0)["value_loss"] for _ in range(8)]
+        mixed = learner(impala.Agent, network(precision=each))
+        losses[each] = [mixed.learn(random_batch(), 0, 0)["value_loss"] for _ in range(8)]
     assert losses[precision] != losses["float32"]
     assert losses[precision][0] == pytest.approx(losses["float32"][0], rel=0.05)
     assert losses[precision][-1] < losses[precision][0]
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_an_overflow_in_float16_skips_its_step_and_lowers_the_scale(optimizer):
+    mixed = learner(impala.Agent, network(precision="float16"), optimizer=optimizer)
+    scale, before = mixed.fitter.optimizers[0].scale.fill_(2.0**40), weights_of(mixed)
+    mixed.learn(random_batch(), 0, 0)
+    assert scale == 2.0**39
+    torch.testing.assert_close(weights_of(mixed), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_a_non_finite_step_moves_nothing(optimizer):
+    broken = learner(impala.Agent, optimizer=optimizer, weight_decay=0.1)
+    broken.learn(random_batch(), 0, 0)
+    before = copy.deepcopy((weights_of(broken), broken.state_dict()))
+    with pytest.raises(Failed, match=r"non-finite \(.*loss = nan"):
+        broken.learn(random_batch() | {"rewards": torch.full((6, 4), torch.nan)}, 0, 0)
+    torch.testing.assert_close((weights_of(broken), broken.state_dict()), before, atol=0, rtol=0)
+
+
+def test_adam_with_weight_decay_is_torchs_adamw():
+    ours = learner(impala.Agent, weight_decay=0.5, lr=0.01)
+    twin = copy.deepcopy(ours.network.model)
+    theirs = torch.optim.AdamW(twin.parameters(), 0.01, eps=1e-5, weight_decay=0.5)
+    for _ in range(3):
+        ours.learn(random_batch(), 0, 0)
+        for weight, gradient in zip(twin.parameters(), ours.fitter.optimizers[0].gradients, strict=True):
+            weight.grad = gradient.clone()
+        theirs.step()
+    torch.testing.assert_close(weights_of(ours), twin.state_dict())
+
+
+def test_muon_decays_weights_too():
+    plain, decayed = (learner(impala.Agent, optimizer="muon", lr=0.1, weight_decay=w) for w in (0, 0.5))
+    before = weights_of(plain)
+    for each in (plain, decayed):
+        each.learn(random_batch(), 0, 0)
+    expected = {key: weight - 0.05 * before[key] for key, weight in weights_of(plain).items()}
+    torch.testing.assert_close(weights_of(decayed), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", [None, "/no/such/compiler"])
+def test_a_compiled_model_makes_the_same_update_or_runs_eagerly(compiler, caplog, tmp_path, monkeypatch):
+    from torch._dynamo.utils import counters
+    from torch._inductor import config
+
+    class Tiny(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.head = torch.nn.Linear(3, 5)
+
+        def forward(self, obs):
+            out = self.head(obs[:, 0, 0] / 255)
+            return out[:, 1:], out[:, 0]
+
+    need(compiler or shutil.which("g++"), "g++ is not installed")
+    torch.compiler.reset()
+    counters.clear()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    eager, compiled = (learner(impala.Agent, network(model=Tiny(), compiled=on)) for on in (False, True))
+    with config.patch({"cpp.cxx": (compiler,)} if compiler else {}):
+        for each in (eager, compiled, eager, compiled):
+            each.learn(random_batch(), 0, 0)
+    torch.testing.assert_close(weights_of(compiled), weights_of(eager))
+    assert caplog.text.count("without torch.compile") == bool(compiler)
+    assert compiler or counters["stats"]["unique_graphs"] == 1
 
 
 def test_read_only_arrays_are_copied_and_owned_ones_are_not():
@@ -174,37 +247,71 @@ def test_weights_travel_whole():
 
 
 def test_schedules_follow_the_steps():
-    config = impala.Config(lr_schedule=[(0, 1e-3), (100, 0.0)], entropy_coeff_schedule=[(0, 0.1), (50, 0.0)])
-    agent = impala.Agent(config, network())
-    stats = agent._learn(random_batch(), 25, 0)
+    scheduled = learner(
+        impala.Agent, lr_schedule=[(0, 1e-3), (100, 0.0)], entropy_coeff_schedule=[(0, 0.1), (50, 0.0)]
+    )
+    stats = scheduled.learn(random_batch(), 25, 0)
     assert (stats["lr"], stats["entropy_coeff"]) == pytest.approx((7.5e-4, 0.05))
-    before = copy.deepcopy(agent._network.model.state_dict())
-    agent._learn(random_batch(), 500, 0)
-    torch.testing.assert_close(agent._network.model.state_dict(), before, atol=0, rtol=0)
+    before = weights_of(scheduled)
+    scheduled.learn(random_batch(), 500, 0)
+    torch.testing.assert_close(weights_of(scheduled), before, atol=0, rtol=0)
+
+
+class AsTF32(TorchDispatchMode):
+    """Rounds the factors of every matrix product to ten bits, as a GPU's tensor cores do."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm"):
+            self.products = getattr(self, "products", 0) + 1
+            args = (
+                *args[:-2],
+                *(((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32) for x in args[-2:]),
+            )
+        return func(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("shape", [(16, 90), (90, 16)])
-def test_muon_evens_out_the_directions(shape):
+def test_muon_evens_out_the_directions_of_each_matrix(shape):
     torch.manual_seed(0)
-    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    evened = left.T @ orthogonalize(left * torch.logspace(0, -2, 16) @ right) @ right.T
-    torch.testing.assert_close(evened, torch.eye(16), atol=0.33, rtol=0)
+    left, _, right = torch.linalg.svd(torch.randn(2, *shape), full_matrices=False)
+    sizes = torch.logspace(0, -2, 16) * torch.tensor([1, 1000])[:, None, None]
+    evened = left.mT @ orthogonalize(left * sizes @ right) @ right.mT
+    torch.testing.assert_close(evened, torch.eye(16).expand(2, -1, -1), atol=0.33, rtol=0)
+
+
+def test_muon_is_stable_under_tf32():
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(4, 64, 576), full_matrices=False)
+    gradients = left * torch.logspace(0, -7, 64) @ right  # of nearly low rank, as real ones are
+    with AsTF32() as rounding:
+        evened = orthogonalize(gradients)
+    assert rounding.products
+    assert torch.linalg.svdvals(evened).max() < 1.25
+
+
+@pytest.mark.parametrize("lstm", [None, 16])
+def test_muon_leaves_heads_of_any_size_to_adam(lstm):
+    model = small_cnn.Model(np.zeros((64, 64, 3)), spaces.Discrete(40), 32, True, lstm)
+    (optimizer,) = learner(
+        impala.Agent, network(model=model, frame=(64, 64, 3)), optimizer="muon"
+    ).fitter.optimizers
+    pairs = zip(model.named_parameters(), optimizer.state, strict=True)
+    layers = {name.partition(".")[0] for (name, _), state in pairs if "momentum" in state}
+    assert layers == {"convolutions", "dense", *(["lstm"] if lstm else [])}
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 def test_an_optimiser_learns_and_resumes_exactly(optimizer):
-    config = impala.Config(optimizer=optimizer, lr=3e-3, lambda_=1.0)
-    first, second = (impala.Agent(config, network()) for _ in range(2))
-    losses = [first._learn(random_batch(), 0, 0)["value_loss"] for _ in range(8)]
+    first, second = (learner(impala.Agent, optimizer=optimizer, lr=3e-3, lambda_=1.0) for _ in range(2))
+    losses = [first.learn(random_batch(), 0, 0)["value_loss"] for _ in range(8)]
     assert losses[-1] < losses[0]
-    assert any(key.endswith("momentum") for key in first._get_state()) == (optimizer == "muon")
-    second._network.set_weights(first._network.get_weights())
-    second._set_state(first._get_state())
-    for agent in (first, second):
-        agent._learn(random_batch(), 0, 0)
-    torch.testing.assert_close(
-        *(agent._network.model.state_dict() for agent in (first, second)), atol=0, rtol=0
-    )
+    assert any(key.endswith("momentum") for key in first.state_dict()) == (optimizer == "muon")
+    second.network.copy_weights(first.network)
+    second.load_state_dict(first.state_dict())
+    for each in (first, second):
+        each.fitter.seed(1)
+        each.learn(random_batch(), 0, 0)
+    torch.testing.assert_close(weights_of(first), weights_of(second), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("pooling", "features"), [("none", 8 * 8 * 32), ("average", 32), ("max", 32)])
@@ -215,14 +322,17 @@ def test_pooling_replaces_the_flatten(pooling, features):
 
 
 def test_reward_scale_uses_all_returns_so_far():
-    scale, returns = RewardScale(), 3 * torch.randn(2, 500)
+    scale, returns = RewardScale(torch.device("cpu")), 3 * torch.randn(2, 500)
     scale(torch.ones(1), returns[0])
     assert scale(torch.ones(1), returns[1]).item() == pytest.approx(1 / returns.std(correction=0).item())
 
 
 def test_temperature_sharpens_the_softmax():
-    logits, rng = np.tile(np.log([0.2, 0.8]), (20_000, 1)), np.random.default_rng(0)
-    shares = [sample_actions(logits, rng, temperature).mean() for temperature in (1, 0.5, 0)]
+    logits, shares = torch.tensor([0.2, 0.8, 0, 0]).log(), []
+    for temperature in (1, 0.5, 0):
+        chooser = Chooser(network(), lambda outputs, steps: logits, 0, temperature)
+        actions = chooser.choose(torch.zeros(1, *FRAME, dtype=torch.uint8), chooser.noise(20_000))["actions"]
+        shares.append(actions.float().mean().item())
     assert shares == pytest.approx([0.8, 16 / 17, 1], abs=0.01)
 
 
@@ -246,7 +356,7 @@ def test_cutout_paints_one_box():
 
 
 def test_the_clipped_surrogate_stops_pushing_past_the_clip():
-    agent = ppo.Agent(ppo.Config(entropy_coeff=0), network())
+    agent = learner(ppo.Agent, entropy_coeff=0).agent
     logits = torch.zeros(2, 2, requires_grad=True)  # both ratios are 2
     batch = {"actions": torch.zeros(2).long(), "log_probs": torch.full((2,), 0.25).log()}
     batch |= {"advantages": torch.tensor([1.0, -1.0]), "targets": torch.zeros(2), "values": torch.zeros(2)}
@@ -254,6 +364,22 @@ def test_the_clipped_surrogate_stops_pushing_past_the_clip():
     terms["loss"].sum().backward()
     assert terms["policy_loss"].tolist() == pytest.approx([-1.2, 2])
     assert logits.grad.any(1).tolist() == [False, True]
+    assert terms["clip_fraction"].tolist() == [1, 1]
+    assert terms["approx_kl"].tolist() == pytest.approx([1 - np.log(2)] * 2)
+
+
+@pytest.mark.parametrize(("limit", "gradients"), [(0.2, [0, -0.9, -2]), (None, [-0.5, -0.9, -2])])
+def test_a_value_gains_nothing_past_its_clip(limit, gradients):
+    values = torch.tensor([0.5, 0.1, -1.0], requires_grad=True)
+    agent = learner(ppo.Agent, vf_clip_param=limit).agent
+    agent.value_loss(values, torch.ones(3), {"values": torch.zeros(3)}).sum().backward()
+    assert values.grad.tolist() == pytest.approx(gradients)
+
+
+def test_explained_variance():
+    measured = learner(ppo.Agent)
+    measured.agent.log_explained_variance(torch.tensor([0.0, 2, 4]), torch.tensor([1.0, 5, 9]))
+    assert measured.fitter.read_metrics() == {"explained_variance": pytest.approx(0.75)}
 
 
 @pytest.mark.parametrize("clip", [None, 0.2])
@@ -262,21 +388,7 @@ def test_a_changed_loss_counts_with_and_without_the_clip(clip):
         def loss(self, logits, values, batch):
             return {**super().loss(logits, values, batch), "mine": torch.ones_like(values)}
 
-    assert Mine(impala.Config(clip_param=clip), network())._learn(random_batch(), 0, 0)["mine"] == 1
-
-
-def test_ppg_keeps_uint8_frames_and_resumes_its_buffer():
-    config = ppg.Config(
-        train_batch_size=24, rollout_fragment_length=4, sgd_minibatch_size=12, aux_buffer_steps=48
-    )
-    first = ppg.Agent(config, network())
-    assert "aux_kl" not in first._learn(random_batch(), 0, 0)
-    second = ppg.Agent(config, network())
-    second._set_state(first._get_state())
-    assert second.state["obs"].dtype == torch.uint8
-    assert torch.equal(second.state["obs"][:24], random_batch()["obs"].flatten(0, 1))
-    assert "aux_kl" in second._learn(random_batch(), 24, 0)
-    assert "aux_kl" not in second._learn(random_batch(), 48, 0)
+    assert learner(Mine, clip_param=clip).learn(random_batch(), 0, 0)["mine"] == 1
 
 
 @pytest.mark.slow

@@ -1,22 +1,24 @@
 import os
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from helpers import LAPTOP, ROOT, kit
+from helpers import LAPTOP, ROOT, experiment, kit, toy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from procgen_kit import doctor, machine
-from procgen_kit.experiment import layout
-from procgen_kit.experiment.loader import Draft
-from procgen_kit.experiment.schema import Stop
-from procgen_kit.learning.config import Config
+from procgen_kit import checks, machine
+from procgen_kit.cluster.sweep import fair_share
+from procgen_kit.config import layout
+from procgen_kit.config.keys import Config
+from procgen_kit.config.loader import Draft
+from procgen_kit.config.schema import Stop
 from procgen_kit.machine import Machine
 from procgen_kit.pins import mismatches, parse_pins
+from procgen_kit.runs.progress import Counters
 from procgen_kit.training.advice import SpeedWatch, profile
-from procgen_kit.training.progress import Counters
-from procgen_kit.training.sweep import fair_share
+from procgen_kit.training.plan import make_plan
 
 NODE = Machine(cpus=8, memory=60 * 2**30, gpus=1)
 auto = st.just("auto")
@@ -36,28 +38,67 @@ auto = st.just("auto")
 )
 def test_every_layout_fits_the_machine_and_keeps_the_batch(host, unrolls, asked):
     config = Config(train_batch_size=32 * unrolls, **asked)
-    found, _ = layout.plan(config, host)
+    found, _ = layout.choose_layout(config, host)
     assert found.num_workers < host.cpus
     assert found.num_gpus + found.num_workers * found.num_gpus_per_worker <= host.gpus + 1e-6
     assert min(found.envs) >= 1
     assert unrolls % sum(found.envs) == 0
-    resolved = found.apply(config)
+    resolved = replace(config, **found.keys)
     assert (resolved.train_batch_size, resolved.rollout_fragment_length) == (32 * unrolls, 32)
-    assert layout.plan(resolved, host)[0] == found
+    assert layout.choose_layout(resolved, host)[0] == found
 
 
-@pytest.mark.parametrize("name", ["impala", "competitive"])
+@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("experiments/*.yaml"))])
 def test_the_evaluators_node_is_used_within_its_rules(name):
     experiment, _ = Draft.read(ROOT / f"experiments/{name}.yaml").check()
-    found, notices = layout.plan(experiment.config, NODE)
+    found, notices = layout.choose_layout(experiment.config, NODE)
     assert notices == []
-    assert found.num_gpus > 0
-    assert found.num_gpus_per_worker > 0
-    assert 1 <= found.num_workers <= 6
+    assert (found.num_gpus, found.num_workers, found.env_threads) == (1, 0, 7)
+    assert found.overlapped == (experiment.config.max_policy_lag > 0)
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision"),
+    [(None, "float32"), ((6, 0), "float32"), ((7, 0), "float16"), ((7, 5), "float16"), ((9, 0), "bfloat16")],
+)
+def test_auto_picks_a_type_that_the_device_has(capability, precision):
+    host, on_gpu = replace(NODE, gpu_capability=capability or (9, 0)), capability is not None
+    expected = {"precision": precision, "cuda_graphs": on_gpu, "torch_compile": False}
+    assert layout.choose_device_keys(experiment(), host, on_gpu) == expected
+    asked = {"precision": "float16", "cuda_graphs": False, "torch_compile": True}
+    assert layout.choose_device_keys(experiment(**asked), host, on_gpu) == asked
+
+
+@pytest.mark.parametrize(
+    ("cuda", "driver", "said"),
+    [
+        ("13.0", "550.54.14", "its driver is 550, and torch's CUDA 13.0 needs 580"),
+        ("13.0", None, "no NVIDIA driver"),
+        ("12.6", "550.54.14", "no access"),
+        (None, "580.65.06", "without CUDA"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_explained(tmp_path, monkeypatch, cuda, driver, said):
+    files = {
+        "sys/bus/pci/devices/0000:01:00.0/vendor": "0x10de",
+        "sys/bus/pci/devices/0000:01:00.0/class": "0x030200",
+    }
+    if driver:
+        files["proc/driver/nvidia/version"] = f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Thu"
+    assert machine.nvidia_hardware(tmp_path) == (False, None)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "nvidia_hardware", partial(machine.nvidia_hardware, tmp_path))
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert said in checks.gpu().message
+    assert any(said in warning for warning in make_plan(toy(), LAPTOP).warnings(tmp_path))
 
 
 def test_a_small_machine_samples_in_the_learners_process():
-    found, _ = layout.plan(Config(), LAPTOP)
+    found, _ = layout.choose_layout(Config(), LAPTOP)
     assert (found.num_workers, found.learner_threads, found.envs) == (0, 2, (16,))
 
 
@@ -88,7 +129,7 @@ def test_affinity_limits_the_cpus(monkeypatch):
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})
     try:
-        assert doctor.cpus().message.startswith("1 usable")
+        assert checks.cpus().message.startswith("1 usable")
     finally:
         os.sched_setaffinity(0, allowed)
 
@@ -103,7 +144,7 @@ def test_a_gpu_without_kernels_is_named(monkeypatch, capability, status):
     }
     for name, answer in {**answers, "get_arch_list": ["sm_75", "sm_86", "sm_90a", "compute_120"]}.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    assert doctor.gpu().status == status
+    assert checks.gpu().status == status
     assert machine.usable_gpus() == (status == "ok")
 
 
@@ -148,6 +189,7 @@ def test_doctor_gives_each_finding_a_fix(repository):
     [
         ({"learning": 9, "inference": 3, "env": 1}, False, "learner"),
         ({"learning": 7, "inference": 3, "waiting": 3}, False, "learner"),
+        ({"learning": 5, "inference": 4, "env": 3}, False, "inference"),
         ({"learning": 1, "inference": 1, "env": 5}, False, "env"),
         ({"learning": 5, "inference": 8, "env": 1, "waiting": 4}, True, "inference"),
         ({"learning": 5, "inference": 4, "env": 1}, True, "learner"),

@@ -3,11 +3,11 @@ import pytest
 from helpers import LAPTOP, game, kit, visiting
 
 from procgen_kit.errors import Refused
-from procgen_kit.evaluation.rollout import rollout
+from procgen_kit.launch import train
 from procgen_kit.report.page import write_report
 from procgen_kit.report.plots import align
 from procgen_kit.report.runs import group, read_runs
-from procgen_kit.training.run import train
+from procgen_kit.scoring.rollout import rollout
 
 NAME = "<script>alert(1)</script> $x^$"
 

@@ -9,34 +9,18 @@ import toys
 from helpers import LAPTOP, toy
 from safetensors.torch import load_file
 
-from procgen_kit import ProcgenAlgorithm, load_policy
+from procgen_kit import launch, load_policy
 from procgen_kit.errors import Refused
 from procgen_kit.files import locked
+from procgen_kit.runs.folder import by_step
+from procgen_kit.runs.progress import read_rows
 from procgen_kit.training import run as runs
-from procgen_kit.training.folder import by_step
-from procgen_kit.training.plan import make_plan
-from procgen_kit.training.progress import read_rows
 
 EVERY_UPDATE = {"checkpoint_freq": 1, "keep_checkpoints_num": None}
 
 
 def train(experiment, path=None, **options):
-    return runs.train(experiment, path, machine=LAPTOP, **options)
-
-
-def test_a_checkpoint_is_complete(tmp_path):
-    experiment = toy(top={"run": "PPG"}, sgd_minibatch_size=32, aux_buffer_steps=256, normalize_rewards=True)
-    first, second = (ProcgenAlgorithm(plan=make_plan(experiment, LAPTOP)) for _ in range(2))
-    for _ in range(3):
-        first.train()
-    first.save_checkpoint(tmp_path)
-    second.load_checkpoint(tmp_path)
-    assert second.counters == first.counters
-    assert {"reward_sums", "optimizer/0.step", "agent/obs"} <= set(first.agent._get_state())
-    torch.testing.assert_close(second.agent._get_state(), first.agent._get_state(), atol=0, rtol=0)
-    torch.testing.assert_close(
-        second.get_module().state_dict(), first.get_module().state_dict(), atol=0, rtol=0
-    )
+    return launch.train(experiment, path, machine=LAPTOP, **options)
 
 
 def test_repeating_resumes_only_an_unfinished_run_of_the_same_experiment(caplog):
@@ -98,7 +82,7 @@ def test_the_newest_is_chosen_by_step_and_a_damaged_one_is_skipped(tmp_path, cap
     assert f"{newest} is damaged" in caplog.text
     summary = train(toy(top=EVERY_UPDATE, steps=384), tmp_path)
     assert [row["env_steps"] for row in read_rows(tmp_path)] == [64, 128, 192, 256, 320, 384]
-    assert summary["env_steps"] == 384
+    assert (summary["env_steps"], summary["trained_steps"]) == (384, 320)
     assert (newest / name).exists()
 
 

@@ -6,10 +6,10 @@ from helpers import LAPTOP, experiment, game
 from scipy import stats
 
 from procgen_kit.errors import Refused
-from procgen_kit.evaluation import statistics
-from procgen_kit.evaluation.referee import Referee
-from procgen_kit.evaluation.rollout import rollout
-from procgen_kit.training.run import train
+from procgen_kit.launch import train
+from procgen_kit.scoring import statistics
+from procgen_kit.scoring.referee import Referee
+from procgen_kit.scoring.rollout import rollout
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +33,11 @@ def test_short_episodes_do_not_crowd_out_long_ones():
                 info,
             )
 
-    referee = Referee(lambda count, seed: Uneven({}, count, seed), 64, 0)
+    referee = Referee(lambda count, seed: Uneven({}, count, seed), 64, 0, "toy", "")
     referee.reset()
     while referee.playing.any():
         referee.step(np.zeros(32, int))
-    assert referee.result("toy", "")["returns"] == [1, 1] + [0] * 62
+    assert referee.result()["returns"] == [1, 1] + [0] * 62
 
 
 def test_scores_unseen_and_training_levels(limited_run):
@@ -83,13 +83,13 @@ def test_a_random_policy_scores_the_known_floor(tmp_path):
 def test_intervals():
     values = [1, 4, 2, 8, 5]
     expected = stats.t.interval(0.95, 4, np.mean(values), stats.sem(values))
-    assert statistics.mean_interval(values) == pytest.approx((4, *expected))
-    assert statistics.mean_interval([3]) == (3, 3, 3)
+    assert statistics.mean_interval(values) == (4, pytest.approx(expected))
+    assert statistics.mean_interval([3]) == (3, None)
     rng = np.random.default_rng(0)
     trials = [
         statistics.weighted_interval([rng.normal(0, 1, 9), rng.normal(4, 3, 20)], [3, 1]) for _ in range(1000)
     ]
-    assert np.mean([low < 1 < high for _, low, high in trials]) == pytest.approx(0.95, abs=0.02)
+    assert np.mean([low < 1 < high for _, (low, high) in trials]) == pytest.approx(0.95, abs=0.02)
 
 
 def test_the_bootstrap_redraws_within_games():

@@ -10,11 +10,11 @@ import pytest
 from helpers import KIT, ROOT, background, isolated, kit, run, toy, wait_for, write_yaml
 from PIL import Image
 
+from procgen_kit.cluster.grid import expand
+from procgen_kit.config.loader import Draft
+from procgen_kit.config.reader import Document
 from procgen_kit.errors import Refused
-from procgen_kit.experiment.loader import Draft
-from procgen_kit.experiment.reader import Document
-from procgen_kit.training.grid import expand
-from procgen_kit.training.progress import read_rows
+from procgen_kit.runs.progress import read_rows
 
 
 def with_grid(data, **grids):

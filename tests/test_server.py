@@ -12,15 +12,15 @@ import pytest
 import requests
 from helpers import KIT, background, commit, edit, kit, run, visiting, wait_for, write_yaml
 
+from procgen_kit.competition.containers import OWNER_LABEL
+from procgen_kit.competition.evaluate import owner_of
+from procgen_kit.competition.rounds import Round
+from procgen_kit.competition.tree import Tree
 from procgen_kit.errors import Refused
-from procgen_kit.evaluation.containers import OWNER_LABEL
-from procgen_kit.evaluation.evaluate import owner_of
-from procgen_kit.evaluation.rounds import Round
 from procgen_kit.server import archive
 from procgen_kit.server.app import settle_round
 from procgen_kit.server.store import Store
 from procgen_kit.server.worker import MAX_STARTS, Worker
-from procgen_kit.submission.tree import Tree
 
 MARKUP = "<script>alert(1)</script><b>'\";--"
 

@@ -1,8 +1,8 @@
 import pytest
 from helpers import commit, edit, git, kit
 
+from procgen_kit.competition import submit, validate
 from procgen_kit.errors import Failed, Refused
-from procgen_kit.submission import submit, validate
 
 
 @pytest.fixture

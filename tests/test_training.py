@@ -12,16 +12,19 @@ import pytest
 import torch
 import toys
 import yaml
-from helpers import LAPTOP, game, run, toy
+from helpers import LAPTOP, game, run, shrunk, to_the_end, toy, trainer_of, wait_for
 from safetensors.torch import load_file
 
 from procgen_kit import ProcgenAlgorithm, load_policy, make_envs
-from procgen_kit.evaluation.rollout import rollout
-from procgen_kit.training import ray_session
-from procgen_kit.training.folder import by_step
+from procgen_kit.cluster.runners import RemoteRunners
+from procgen_kit.cluster.session import RaySession
+from procgen_kit.launch import train
+from procgen_kit.runs.folder import by_step
+from procgen_kit.runs.progress import read_rows
+from procgen_kit.scoring.rollout import rollout
 from procgen_kit.training.plan import make_plan
-from procgen_kit.training.run import train
 
+RAY = RaySession()
 SERVER = replace(LAPTOP, cpus=4)
 WORKERS = [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow)]
 
@@ -29,13 +32,13 @@ WORKERS = [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(3, marks=pyt
 @pytest.fixture(scope="module", autouse=True)
 def one_ray():
     """Ray starts at most once for this file."""
-    with ray_session.ray_scope():
+    with RAY:
         yield
 
 
 def trained(experiment, path, machine=SERVER):
     if experiment.config.num_workers not in (0, "auto"):
-        ray_session.start_local_ray(300 * 2**20)
+        RAY.start(300 * 2**20)
     summary = train(experiment, path, machine=machine)
     assert summary["error"] is None
     return summary
@@ -95,7 +98,7 @@ def test_a_lag_bound_of_zero_keeps_workers_on_policy(tmp_path):
 def test_the_faster_side_sleeps(tmp_path, slow_side):
     import psutil
 
-    ray_session.start_local_ray(300 * 2**20)
+    RAY.start(300 * 2**20)
     tally = tmp_path / "tally"
     env_config = {"tally": str(tally), "sleep": 0.05 if slow_side == "runner" else 0}
     options = {
@@ -154,15 +157,109 @@ def test_a_model_may_change_its_input(tmp_path, workers):
 
 @pytest.mark.slow
 def test_runners_play_different_levels():
-    ray_session.start_local_ray(300 * 2**20)
-    algorithm = ProcgenAlgorithm(plan=make_plan(game("coinrun", num_workers=2), SERVER))
-    algorithm.start_runners()
-    algorithm._launch()
-    first_frames = [
-        frame.tobytes() for sample in algorithm._collect() for frame in sample.arrays["obs"][:, 0]
+    RAY.start(300 * 2**20)
+    with trainer_of(game("coinrun", num_workers=2), SERVER, RemoteRunners) as trainer:
+        trainer.start_acting()
+        trainer._launch()
+        assert len(set(trainer._collect().batch["levels"][:, 0].tolist())) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lstm", "plr", "dqn"])
+def test_each_way_in_works_with_a_remote_runner(name):
+    RAY.start(300 * 2**20)
+    with trainer_of(shrunk(name, num_workers=1), SERVER, RemoteRunners) as trainer:
+        if name == "plr":
+            trainer.learner.agent.level_weights = torch.eye(200)[7]
+        trainer.start_acting()
+        trainer.counters.env_steps = 10**6
+        trainer.budget.stop.timesteps_total += 10**6
+        for _ in range(2):
+            trainer._launch()
+            batch = trainer._collect().batch
+        if name == "lstm":  # the learner's replay of the unroll is what the runner did
+            assert batch["memory"].any()
+            again = trainer.learner.agent.reevaluate(batch)
+            torch.testing.assert_close(again, {key: batch[key] for key in again})
+        elif name == "plr":
+            assert batch["levels"].unique().tolist() == [7]
+        else:
+            assert (batch["logits"].exp().amax(-1) > 0.99).all()
+        assert to_the_end(trainer).counters.updates == 2
+
+
+def test_acting_overlaps_learning_in_one_process(tmp_path):
+    """The path of a GPU, on the CPU."""
+    runs = []
+    for name in ("first", "again"):
+        log, tally = tmp_path / f"{name}.spy", tmp_path / f"{name}.tally"
+        options = {"top": {"run": "toys:Spy"}, "log": str(log), "env_config": {"tally": str(tally)}}
+        with trainer_of(toy(steps=700, lr=0.05, **options), overlapped=True) as trainer:
+            trainer.step()
+            wait_for(
+                lambda tally=tally: len(toys.tallied(tally)) == 16
+            )  # the next batch, with nobody waiting
+            counters = to_the_end(trainer).counters
+            runs.append(trainer.learner.network.model.table.clone())
+    updates = toys.spied(log)
+    assert [update["lag"] for update in updates] == [0] + [1] * 9
+    assert [update["on_policy"] for update in updates] == [True] + [False] * 9
+    assert [step[2] for update in updates for step in update["steps"][0]] == list(range(80))
+    assert counters.env_steps == counters.trained_steps == sum(size for _, size in toys.tallied(tally)) == 640
+    assert torch.equal(*runs)
+
+
+@pytest.mark.parametrize("fault", [{"env_config": {"fail_at": 20}}, {"options": {"fail_after": 2}}])
+def test_a_fault_on_either_side_of_the_overlap_ends_the_run_with_its_steps_counted(tmp_path, fault):
+    fault = {**fault, "env_config": {**fault.get("env_config", {}), "tally": str(tmp_path / "tally")}}
+    with trainer_of(toy(learner_threads=1, **fault), overlapped=True) as trainer:
+        with pytest.raises(ValueError, match="the planted fault"):
+            to_the_end(trainer)
+        assert trainer.finished
+    played = sum(size for _, size in toys.tallied(tmp_path / "tally"))
+    assert trainer.counters.trained_steps == 128
+    assert 128 < played <= trainer.counters.env_steps <= played + 8
+
+
+def test_an_agent_may_keep_a_batch():
+    with trainer_of(toy()) as trainer:
+        kept = []
+        trainer.learner.agent.update = lambda batch: kept.append((batch["obs"], batch["obs"].clone()))
+        to_the_end(trainer)
+    assert len(kept) == 16
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+def test_scoring_during_training_changes_neither_weights_nor_budget(tmp_path):
+    options = {"levels": 2, "steps": 768, "augment": {"translate": 2}}
+    plain = trained(game(**options), tmp_path / "plain", LAPTOP)
+    scored = trained(
+        game(evaluation_interval=2, evaluation_num_episodes=3, **options), tmp_path / "scored", LAPTOP
+    )
+    torch.testing.assert_close(weights(tmp_path / "plain"), weights(tmp_path / "scored"), atol=0, rtol=0)
+    assert plain["env_steps"] == scored["env_steps"] == 768
+    assert [row["env_steps"] for row in read_rows(tmp_path / "scored") if "test_return" in row] == [
+        256,
+        512,
+        768,
     ]
-    algorithm.stop()
-    assert len(set(first_frames)) == 8
+    assert not any("test_return" in row for row in read_rows(tmp_path / "plain"))
+    with trainer_of(game(**options)) as trainer:
+        assert min(trainer.score(8)["levels"]) > 2
+
+
+def test_rllibs_evaluate_and_from_checkpoint(tmp_path):
+    first = ProcgenAlgorithm(
+        plan=make_plan(toy(lr=0.05, gamma=0.5, steps=5120, evaluation_num_episodes=9), LAPTOP)
+    )
+    results = [first.train() for _ in range(79)]
+    saved = first.save(str(tmp_path)).checkpoint
+    first.stop()
+    second = ProcgenAlgorithm.from_checkpoint(saved)
+    scored, last = second.evaluate()["env_runners"], second.train()
+    second.stop()
+    assert (scored["episode_return_mean"] > 4, scored["num_episodes"]) == (True, 9)
+    assert (results[-1]["done"], last["done"], last["timesteps_total"]) == (False, True, 5120)
 
 
 def test_the_same_seed_gives_the_same_weights(tmp_path):
@@ -191,10 +288,15 @@ def test_logits_survive_saving_and_a_new_process_without_ray_or_pickle(tmp_path)
 import json, sys, numpy as np, procgen_kit
 sys.addaudithook(lambda event, _: event == "pickle.find_class" and sys.exit("unpickled"))
 obs = np.random.default_rng(0).integers(256, size=(4, 64, 64, 6), dtype=np.uint8)
+import threading, torch
+torch.set_num_threads(3)
 print(json.dumps(procgen_kit.load_policy(sys.argv[1]).logits(obs).tolist()))
+assert (torch.get_num_threads(), threading.active_count()) == (3, 1)
 assert "ray" not in sys.modules
 """
-    assert json.loads(run([sys.executable, "-c", code, tmp_path]).stdout) == expected.tolist()
+    torch.testing.assert_close(
+        torch.tensor(json.loads(run([sys.executable, "-c", code, tmp_path]).stdout)), expected
+    )
 
 
 def test_the_run_folder(tmp_path):
@@ -221,7 +323,7 @@ def test_the_run_folder(tmp_path):
         size = int.from_bytes(records[:8], "little")
         event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
         logged |= {(value.tag, event.step) for value in event.summary.value}
-    assert ("learner/entropy", 512) in logged
+    assert {(f"learner/{name}", 512) for name in ("entropy", "approx_kl", "explained_variance")} <= logged
 
     policy = load_policy(tmp_path)
     envs = policy.wrap(make_envs({"env_name": "starpilot"}, 3, 0))

@@ -4,10 +4,10 @@ import json
 import pytest
 from helpers import ROOT, commit, edit, git, kit, write_yaml
 
+from procgen_kit.competition.rounds import ROUND_VARIABLE, apply_round, load_round
+from procgen_kit.competition.validate import validate
+from procgen_kit.config.loader import Draft
 from procgen_kit.errors import Refused
-from procgen_kit.evaluation.rounds import ROUND_VARIABLE, apply_round, load_round
-from procgen_kit.experiment.loader import Draft
-from procgen_kit.submission.validate import validate
 
 EXPERIMENT = "experiments/impala.yaml"
 

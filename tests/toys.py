@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space
 from torch import nn
 
 from agents import impala
+from models._heads import ActorCritic
 
 EPISODE = 5
 
@@ -51,6 +52,25 @@ class Cues(VectorEnv):
         return self.frames(), rewards, ended, np.zeros_like(ended), {}
 
 
+class Recall(Cues):
+    """The cue shows only in an episode's first frame, and only its last action is paid."""
+
+    def frames(self):
+        starts = self.state[:, 2] % EPISODE == 0
+        self.state[:, 0] = np.where(starts, self.rng.integers(3, size=self.num_envs), self.state[:, 0])
+        frames = np.zeros((self.num_envs, 1, 1, 12), np.uint8)
+        frames[starts, 0, 0, self.state[starts, 0]] = 1
+        return frames
+
+    def step(self, actions):
+        obs, rewards, ended, *rest = super().step(actions)
+        return obs, rewards * ended, ended, *rest
+
+
+def recall(config, num_envs, seed):
+    return Recall(config, num_envs, seed)
+
+
 def cues(config, num_envs, seed):
     return Cues(config, num_envs, seed)
 
@@ -67,6 +87,8 @@ def fault(how):
         os.kill(os.getpid(), 9)
     while how == "hang":
         pass
+    if how == "block":
+        time.sleep(3600)
 
 
 class Linear(nn.Module):
@@ -84,6 +106,25 @@ class Linear(nn.Module):
                 fault(self.how)
                 out = out * torch.nan
         return out[:, :3], out[:, 3]
+
+
+class Dense(ActorCritic):
+    """The shipped models' heads, on one hidden layer."""
+
+    def __init__(
+        self,
+        observation_space,
+        action_space,
+        auxiliary_value=False,
+        lstm_cell_size=None,
+        lstm_use_prev_action_reward=False,
+    ):
+        super().__init__()
+        self.hidden = nn.Linear(3, 32)
+        self.add_heads(32, action_space.n, auxiliary_value, lstm_cell_size, lstm_use_prev_action_reward)
+
+    def forward(self, obs, past=None):
+        return self.run_heads(self.hidden(4 * obs[:, 0, 0, :3].float()).tanh(), past)
 
 
 class Vandal(Linear):

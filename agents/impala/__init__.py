@@ -20,9 +20,9 @@ class Config(procgen_kit.Config):
     def conflicts(self) -> list[tuple[str, str, str]]:
         found = super().conflicts()
         splits_unrolls = (self.sgd_minibatch_size or 0) % self.rollout_fragment_length
-        if self.clip_param is None and splits_unrolls:
-            fix = "Use a multiple of rollout_fragment_length, or set clip_param."
-            found.append(("sgd_minibatch_size", "splits an unroll, which V-trace needs whole", fix))
+        if splits_unrolls and (self.clip_param is None or self.model.use_lstm):
+            problem = f"splits an unroll, which {'an LSTM' if self.model.use_lstm else 'V-trace'} needs whole"
+            found.append(("sgd_minibatch_size", problem, self.sizes_that_fit(whole_unrolls=True)))
         return found
 
 
@@ -33,8 +33,11 @@ class Agent(procgen_kit.Agent):
         if self.config.clip_param is not None:
             self.fit(self.steps_with_targets(batch), self.loss)
             return
+        self.log_explained_variance(batch["values"], self.targets(batch["logits"], batch["values"], batch)[0])
         for epoch in range(self.config.num_sgd_iter):
-            if self.lag or epoch:  # the runner's bootstrap value came from older weights
+            if (self.lag or epoch) and "memory" in batch:  # the bootstrap value came from older weights
+                batch["last_value"] = self.reevaluate(batch)["last_value"]
+            elif self.lag or epoch:
                 batch["last_value"] = self.evaluate(batch["last_obs"])[1]
             self.fit(batch, self.loss, epochs=1)
 
@@ -42,14 +45,19 @@ class Agent(procgen_kit.Agent):
         log_probs = self.log_prob(logits, batch["actions"])
         if (clip := self.config.clip_param) is None:
             targets, advantages = self.targets(logits, values, batch)
-            policy_loss = -log_probs * advantages
+            log_ratio = log_probs - self.log_prob(batch["logits"], batch["actions"])
+            ratio, terms = log_ratio.exp(), {"policy_loss": -log_probs * advantages}
         else:
             targets, advantages = batch["targets"], batch["advantages"]
-            ratio = (log_probs - batch["log_probs"]).exp()
-            policy_loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
-        value_loss, entropy = self.value_loss(values, targets, batch), self.entropy(logits)
-        loss = policy_loss + self.config.vf_loss_coeff * value_loss - self.entropy_coeff * entropy
-        return {"loss": loss, "policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+            log_ratio = log_probs - batch["log_probs"]
+            ratio = log_ratio.exp()
+            clipped = ratio.clamp(1 - clip, 1 + clip)
+            terms = {"policy_loss": -torch.minimum(ratio * advantages, clipped * advantages)}
+            terms["clip_fraction"] = (clipped != ratio).float()
+        terms |= {"value_loss": self.value_loss(values, targets, batch), "entropy": self.entropy(logits)}
+        terms["approx_kl"] = (ratio - 1 - log_ratio).detach()
+        loss = terms["policy_loss"] + self.config.vf_loss_coeff * terms["value_loss"]
+        return {"loss": loss - self.entropy_coeff * terms["entropy"], **terms}
 
     def value_loss(self, values: Tensor, targets: Tensor, batch: Batch) -> Tensor:
         return 0.5 * (values - targets) ** 2
@@ -64,19 +72,23 @@ class Agent(procgen_kit.Agent):
         )
 
     def steps_with_targets(self, batch: Batch) -> Batch:
-        """Single steps, with targets and standardised advantages fixed for the whole update."""
-        logits, values = batch["logits"], batch["values"]
-        if self.lag:
-            logits, values = self.evaluate(batch["obs"].flatten(0, 1))
-            logits, values = logits.view_as(batch["logits"]), values.view_as(batch["values"])
-            batch["last_value"] = self.evaluate(batch["last_obs"])[1]
-        targets, advantages = self.targets(logits, values, batch)
+        """Single steps, or a recurrent model's unrolls, with targets and advantages fixed for the update."""
+        now = self.reevaluate(batch) if self.lag else batch
+        batch["last_value"] = now["last_value"]
+        targets, advantages = self.targets(now["logits"], now["values"], batch)
+        self.log_explained_variance(now["values"], targets)
         steps = {
             "obs": batch["obs"],
             "actions": batch["actions"],
-            "log_probs": self.log_prob(logits, batch["actions"]),
-            "values": values,
+            "log_probs": self.log_prob(now["logits"], batch["actions"]),
+            "values": now["values"],
             "targets": targets,
             "advantages": (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8),
         }
+        if "memory" in batch:
+            return steps | {key: batch[key] for key in ("memory", "starts", "prev_actions", "prev_rewards")}
         return {key: tensor.flatten(0, 1) for key, tensor in steps.items()}
+
+    def log_explained_variance(self, values: Tensor, targets: Tensor) -> None:
+        unexplained = (targets - values).var(correction=0) / targets.var(correction=0)
+        self.log_metric("explained_variance", 1 - unexplained)

@@ -16,6 +16,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+from typer.main import get_current_context  # type: ignore[attr-defined]
 
 from procgen_kit.errors import Refused, describe
 
@@ -33,7 +34,6 @@ RayAddress = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use a
 # Markup is off, so users' text stays text.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-_json_descriptor: int | None = None
 
 
 class _Notices(logging.Handler):
@@ -49,13 +49,12 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> None:
-        global _json_descriptor
         logger = logging.getLogger("procgen_kit")
         logger.handlers, logger.propagate = [_Notices()], False
         logger.setLevel(logging.INFO)
         if kwargs.get("as_json"):
             # By descriptor, so that even a print in a user's C extension lands on stderr.
-            _json_descriptor = os.dup(1)
+            get_current_context().meta["json"] = os.dup(1)
             os.dup2(2, 1)
         try:
             function(*args, **kwargs)
@@ -80,8 +79,8 @@ def interrupt_on_signals() -> None:
 
 
 def finish(result: dict[str, Any], status: int = 0) -> None:
-    if _json_descriptor is not None:
-        with os.fdopen(_json_descriptor, "w") as stdout:
+    if descriptor := get_current_context().meta.pop("json", None):
+        with os.fdopen(descriptor, "w") as stdout:
             stdout.write(json.dumps(result) + "\n")
     if status:
         _exit(status)
@@ -104,6 +103,8 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
 
 
 def interval(result: dict[str, Any], key: str = "mean_return", digits: int = 2) -> str:
+    if not result["ci95"]:
+        return f"{result[key]:.{digits}f} (one episode: no interval)"
     low, high = result["ci95"]
     return f"{result[key]:.{digits}f} (95% interval {low:.{digits}f} to {high:.{digits}f})"
 

@@ -18,6 +18,7 @@ from procgen_kit.cli.output import (
 )
 from procgen_kit.cli.training import load, read_draft
 from procgen_kit.errors import Refused
+from procgen_kit.files import check_writable, write_json
 
 
 def tune(
@@ -32,11 +33,13 @@ def tune(
     """Measure worker layouts for your model on this machine."""
     if write and write.exists():
         raise Refused(f"--write {write}: it exists, and nothing is overwritten. Choose a new name.")
+    if write:
+        check_writable(write, "--write")
     experiment = load(path, assignments)
-    from procgen_kit.experiment.schema import LAYOUT_KEYS
-    from procgen_kit.files import write_json
+    from procgen_kit import layout_search
+    from procgen_kit.config.schema import LAYOUT_KEYS
     from procgen_kit.report.plots import layout_table, save_heat_map
-    from procgen_kit.training import folder, tuning
+    from procgen_kit.runs import folder
     from procgen_kit.training.advice import duration
 
     def describe(result: dict[str, Any]) -> str:
@@ -45,7 +48,7 @@ def tune(
             f"{result['steps_per_second']:,.0f} steps/s"
         )
 
-    result = tuning.tune(experiment, seconds, lambda each: err.print(describe(each)))
+    result = layout_search.tune(experiment, seconds, lambda each: err.print(describe(each)))
     home = folder.new_folder(f"tune-{folder.slug(experiment.name)}")
     result["heat_map"] = str(home / "heat-map.png")
     save_heat_map(result["results"], Path(result["heat_map"]))
@@ -61,8 +64,7 @@ def tune(
     best = result["best"]
     out.print(f"Best: {describe(best)}{', which is what `auto` picks' if best['auto'] else ''}.")
     if write:
-        write.parent.mkdir(parents=True, exist_ok=True)
-        write.write_text(tuning.with_layout(experiment, **{key: best[key] for key in LAYOUT_KEYS}).to_yaml())
+        write.write_text(experiment.with_config(**{key: best[key] for key in LAYOUT_KEYS}).to_yaml())
         out.print(f"Saved as {write}.")
     verdict = "fits" if result["fits_time_limit"] else "does not fit"
     out.print(
@@ -87,9 +89,9 @@ def sweep(
 ) -> None:
     """Train and score games x seeds x grid_search values. Repeating the command resumes it."""
     from procgen_kit.cli.display import number
-    from procgen_kit.envs.games import GAMES
+    from procgen_kit.cluster.grid import expand
+    from procgen_kit.config.games import GAMES
     from procgen_kit.errors import suggest
-    from procgen_kit.training.grid import expand
 
     names = (
         list(GAMES) if games == "all" else [name.strip().lower() for name in games.split(",") if name.strip()]
@@ -101,14 +103,14 @@ def sweep(
     trials, notices = expand(read_draft(path, assignments), names, seeds)
     for notice in notices:
         err.print(notice)
-    from procgen_kit.training.sweep import sweep
+    from procgen_kit.cluster.sweep import sweep
 
     result = sweep(trials, output, episodes, ray_address)
     rows = [
         [
             t["name"],
             t["status"],
-            interval(t) if t["ci95"] else "-",
+            interval(t) if t["status"] == "scored" else "-",
             number(t["normalized_score"], 3),
             number(t["steps_per_second"], 0),
         ]

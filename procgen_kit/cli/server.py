@@ -69,6 +69,6 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show a submission's state, log and score."""
-    from procgen_kit.submission.client import Client
+    from procgen_kit.competition.client import Client
 
     follow_submission(Client(server), submission, follow)

@@ -17,11 +17,11 @@ from procgen_kit.cli.output import (
     print_table,
     printable,
 )
+from procgen_kit.competition.tree import Tree, require_root
 from procgen_kit.errors import Problem, Refused
-from procgen_kit.submission.tree import Tree, require_root
 
 if TYPE_CHECKING:
-    from procgen_kit.submission.client import Client
+    from procgen_kit.competition.client import Client
 
 RoundName = Annotated[
     str,
@@ -41,7 +41,7 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check the submission, and report every problem with its fix."""
-    from procgen_kit.submission.validate import validate
+    from procgen_kit.competition.validate import validate
 
     report = validate(require_root(), static)
     for problem in report["problems"]:
@@ -64,7 +64,7 @@ def build(
     as_json: Json = False,
 ) -> None:
     """Build the image from the files that git tracks, and check its versions against the pins."""
-    from procgen_kit.submission import image
+    from procgen_kit.competition import image
 
     tree = Tree.of_checkout(require_root())
     if missing := sorted({"Dockerfile", "requirements.txt"} - set(tree.in_image())):
@@ -87,8 +87,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Run a round in Docker, as the server does. Repeating the command resumes it."""
-    from procgen_kit.evaluation.evaluate import evaluate, identity
-    from procgen_kit.evaluation.rounds import load_round
+    from procgen_kit.competition.evaluate import evaluate, identity
+    from procgen_kit.competition.rounds import load_round
 
     round_, tree = load_round(round_name), Tree.of_checkout(require_root())
     output = output or project.outputs() / f"evaluation-{round_.name}-{identity(tree, round_, seed)[:8]}"
@@ -131,8 +131,8 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Validate, then push the current commit as a tag, or upload it to a server."""
-    from procgen_kit.submission.client import Client
-    from procgen_kit.submission.submit import submit_tag
+    from procgen_kit.competition.client import Client
+    from procgen_kit.competition.submit import submit_tag
 
     if server is None:
         result = submit_tag(require_root(), name, remote, dry_run)
@@ -154,7 +154,7 @@ def submit(
 
 def init(directory: Annotated[Path, typer.Argument(metavar="DIR")], as_json: Json = False) -> None:
     """Write a new, complete submission repository."""
-    from procgen_kit.submission.scaffold import write_repository
+    from procgen_kit.competition.scaffold import write_repository
 
     write_repository(directory)
     err.print(

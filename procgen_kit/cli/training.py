@@ -15,15 +15,16 @@ from procgen_kit.cli.output import (
     RayAddress,
     err,
     finish,
+    interrupt_on_signals,
     out,
     print_table,
 )
-from procgen_kit.envs.games import MAX_LEVEL
+from procgen_kit.config.games import MAX_LEVEL
 from procgen_kit.errors import Refused
 
 if TYPE_CHECKING:
-    from procgen_kit.experiment.loader import Draft
-    from procgen_kit.experiment.schema import Experiment
+    from procgen_kit.config.loader import Draft
+    from procgen_kit.config.schema import Experiment
 
 RunOutput = Annotated[
     Path | None, typer.Option(metavar="RUN", help="The run's folder. Default: one in outputs/.")
@@ -31,14 +32,14 @@ RunOutput = Annotated[
 
 
 def read_draft(path: Path | None, assignments: list[str] | None) -> "Draft":
-    from procgen_kit.experiment.loader import Draft, parse_overrides
+    from procgen_kit.config.loader import Draft, parse_overrides
 
     draft = Draft.read(project.find_file(path) if path else project.default_experiment())
     return draft.with_values(parse_overrides(assignments or []))
 
 
 def load(path: Path | None, assignments: list[str] | None) -> "Experiment":
-    from procgen_kit.evaluation.rounds import apply_round
+    from procgen_kit.competition.rounds import apply_round
 
     experiment, notices = apply_round(read_draft(path, assignments), os.environ).check()
     for notice in notices:
@@ -48,10 +49,10 @@ def load(path: Path | None, assignments: list[str] | None) -> "Experiment":
 
 def run_training(experiment: "Experiment", output: Path | None, **options: Any) -> dict[str, Any]:
     from procgen_kit.cli.display import live_progress, print_summary
-    from procgen_kit.training import run
+    from procgen_kit.launch import train
 
     with live_progress(experiment.stop) as show:
-        summary = run.train(experiment, output, on_report=show, **options)
+        summary = train(experiment, output, on_report=show, **options)
     print_summary(summary)
     return summary
 
@@ -59,9 +60,9 @@ def run_training(experiment: "Experiment", output: Path | None, **options: Any) 
 def quickstart(output: RunOutput = None, assignments: Assignments = None, as_json: Json = False) -> None:
     """Train on coinrun for a few minutes, score the agent, and write a curve and a video."""
     from procgen_kit.cli.display import print_score
-    from procgen_kit.evaluation.rollout import rollout
     from procgen_kit.report.plots import scored_curve
     from procgen_kit.report.runs import curve_of
+    from procgen_kit.scoring.rollout import rollout
 
     summary = run_training(load(Path("experiments/quickstart.yaml"), assignments), output)
     if summary["stop_reason"] not in ("steps", "time"):
@@ -71,7 +72,7 @@ def quickstart(output: RunOutput = None, assignments: Assignments = None, as_jso
     err.print("Scoring it on 500 fresh levels...")
     result = rollout(run, episodes=500, video=video)
     curve.write_bytes(scored_curve(curve_of(run), result))
-    print_score(result, "fresh levels")
+    print_score(result)
     out.print(f"Learning curve: {curve}\nVideo: {video}")
     finish({**summary, "rollout": result, "curve": str(curve), "video": str(video)})
 
@@ -92,11 +93,12 @@ def train(
     if not dry_run:
         summary = run_training(experiment, output, fresh=fresh, ray_address=ray_address)
         return finish(summary, int(summary["stop_reason"] == "failed"))
-    from procgen_kit.machine import this_machine
-    from procgen_kit.training import ray_session, run
+    from procgen_kit.launch import planned
 
-    with ray_session.ray_scope():
-        resolved = run.prepare(experiment, this_machine(), ray_address).experiment
+    with planned(experiment, None, ray_address) as plan:
+        resolved = plan.experiment
+    for notice in plan.notices:
+        err.print(notice)
     out.print(resolved.to_yaml(), end="")
     finish(resolved.to_data())
 
@@ -111,22 +113,34 @@ def rollout(
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a .gif, .mp4 or .webm clip.")
     ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Score under other conditions, such as config.env_config.distribution_mode=hard.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Score a trained policy."""
-    from procgen_kit.training.folder import latest_run
+    from procgen_kit.config.loader import parse_overrides
+    from procgen_kit.runs.folder import latest_run
+    from procgen_kit.training.process import keep_freed_memory
 
+    keep_freed_memory()
+    interrupt_on_signals()
     path = path or latest_run()
     if socket := os.environ.get("PROCGEN_KIT_REFEREE"):
-        from procgen_kit.evaluation.bridge import play_remotely
+        from procgen_kit.competition.bridge import play_remotely
 
         return play_remotely(path, Path(socket))
     from procgen_kit.cli.display import print_score
-    from procgen_kit.evaluation.rollout import rollout
+    from procgen_kit.scoring.rollout import rollout
 
-    result = rollout(path, episodes, seed, level, video)
+    result = rollout(path, episodes, seed, level, video, conditions=parse_overrides(assignments or []))
     err.print(f"Checkpoint: {result['checkpoint']}")
-    print_score(result, "all levels" if level is None else f"level {level}")
+    print_score(result)
     finish(result)
 
 

@@ -1,6 +1,7 @@
 """The games, through EnvPool, behaving as the original `procgen` package does."""
 
 import ctypes
+import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -10,12 +11,12 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from procgen_kit.envs.games import FRAME_SHAPE, NUM_ACTIONS, EnvConfig
+from procgen_kit.config.checking import Checker
+from procgen_kit.config.games import FRAME_SHAPE, FRAMES_PER_SECOND, NUM_ACTIONS, EnvConfig
+from procgen_kit.config.legacy import drop_legacy_keys
+from procgen_kit.config.reader import Document
 from procgen_kit.envs.wrappers import Step
 from procgen_kit.errors import Refused
-from procgen_kit.experiment.checking import Checker
-from procgen_kit.experiment.legacy import drop_legacy_keys
-from procgen_kit.experiment.reader import Document
 from procgen_kit.machine import usable_cpus
 
 QT_FIX = "sudo apt-get install libqt5gui5 (Fedora: sudo dnf install qt5-qtbase-gui)"
@@ -40,7 +41,7 @@ def make_envs(
     """Procgen envs with uint8 `[N, 64, 64, 3]` frames.
 
     A step that ends an episode returns the first frame of the next one. `info["level_seed"]` is
-    the level that each returned frame shows. `seed` fixes the levels; `reset` takes no new one.
+    the level that each returned frame shows. `seed`, or one given to `reset`, fixes the levels.
     """
     checker = Checker(Document("env_config"))
     given = drop_legacy_keys(dict(env_config), "env_config", (), checker)
@@ -50,7 +51,27 @@ def make_envs(
         if not is_whole and (name, value) != ("threads", None):
             checker.error((name,), f"is {value!r}", f"Pass a whole number, at least {least}.")
     checker.raise_problems()
-    return ProcgenEnvs(config, int(num_envs), int(seed), threads or usable_cpus())
+    envs = ProcgenEnvs(config, int(num_envs), int(seed), threads or usable_cpus())
+    envs.render_mode = "rgb_array" if env_config.get("render_mode") == "rgb_array" else None
+    return envs
+
+
+def make_pool(config: EnvConfig, num_envs: int, seed: Any, threads: int) -> Any:
+    require_qt()
+    import envpool
+
+    options = asdict(config)
+    task = f"{options.pop('env_name').title()}{options.pop('distribution_mode').title()}-v0"
+    # EnvPool's own seeds are seed, seed + 1, ..., so neighbouring seeds would share levels.
+    seeds = np.random.SeedSequence(seed).generate_state(num_envs) >> 1
+    return envpool.make_gymnasium(
+        task,
+        num_envs=num_envs,
+        num_threads=min(threads, num_envs),
+        env_seed=seeds.tolist(),
+        channel_first=False,
+        **options,
+    )
 
 
 class GameSpaces(VectorEnv[Any, Any, Any]):
@@ -64,36 +85,8 @@ class GameSpaces(VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
-
-class ProcgenEnvs(GameSpaces):
-    def __init__(self, config: EnvConfig, num_envs: int, seed: int, threads: int) -> None:
-        require_qt()
-        import envpool
-
-        super().__init__(config.env_name, num_envs)
-        options = asdict(config)
-        task = f"{options.pop('env_name').title()}{options.pop('distribution_mode').title()}-v0"
-        # EnvPool's own seeds are seed, seed + 1, ..., so neighbouring seeds would share levels.
-        seeds = np.random.SeedSequence(seed).generate_state(num_envs) >> 1
-        self._pool = envpool.make_gymnasium(
-            task,
-            num_envs=num_envs,
-            num_threads=min(threads, num_envs),
-            env_seed=seeds.tolist(),
-            channel_first=False,
-            **options,
-        )
-        self._started = False
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        obs, info = self._pool.reset()
-        self._started = True
-        return obs, {"level_seed": info["level_seed"]}
-
-    def step(self, actions: Any) -> Step:
-        actions = np.asarray(actions)
-        if not self._started:
-            raise RuntimeError("Call reset() before step().")
+    def checked(self, given: Any) -> np.ndarray:
+        actions: np.ndarray = np.asarray(given)
         if actions.shape != (self.num_envs,) or actions.dtype.kind not in "iu":
             raise ValueError(
                 f"illegal action: expected {self.num_envs} integers, "
@@ -102,13 +95,53 @@ class ProcgenEnvs(GameSpaces):
         if actions.min() < 0 or actions.max() >= NUM_ACTIONS:
             illegal = actions[(actions < 0) | (actions >= NUM_ACTIONS)][0]
             raise ValueError(f"illegal action {illegal}: actions are 0 to {NUM_ACTIONS - 1}")
-        obs, rewards, terminated, truncated, info = self._pool.step(actions)
+        return actions
+
+
+class ProcgenEnvs(GameSpaces):
+    def __init__(self, config: EnvConfig, num_envs: int, seed: int, threads: int) -> None:
+        super().__init__(config.env_name, num_envs)
+        self.metadata |= {"render_modes": ["rgb_array"], "render_fps": FRAMES_PER_SECOND}
+        self._config, self._threads, self._process = config, threads, os.getpid()
+        self._pool = make_pool(config, num_envs, seed, threads)
+        self._frames: np.ndarray | None = None
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        self._check_usable()
+        if seed is not None:  # a pool's seeds are fixed when it is built
+            self._pool = make_pool(self._config, self.num_envs, seed, self._threads)
+        obs, info = self._pool.reset()
+        self._frames = obs
+        return obs, {"level_seed": info["level_seed"]}
+
+    def step(self, actions: Any) -> Step:
+        self._check_usable()
+        if self._frames is None:
+            raise RuntimeError("Call reset() before step().")
+        obs, rewards, terminated, truncated, info = self._pool.step(self.checked(actions))
         # The original knows one kind of end. EnvPool would reset a step late and drop an action.
         ended, levels = terminated | truncated, info["level_seed"]
         if ended.any():
             first, started = self._pool.reset(np.flatnonzero(ended).astype(np.int32))
             obs[started["env_id"]], levels[started["env_id"]] = first, started["level_seed"]
+        self._frames = obs
         return obs, rewards, ended, np.zeros_like(ended), {"level_seed": levels}
 
+    def render(self) -> tuple[Any, ...]:
+        """Each env's current 64 x 64 frame."""
+        if self._frames is None:
+            raise RuntimeError("Call reset() before render().")
+        return tuple(self._frames.copy())
+
     def close_extras(self, **kwargs: Any) -> None:
-        self._pool = None
+        if os.getpid() == self._process:  # a forked child would wait for the pool's threads to end
+            self._pool = None
+
+    def _check_usable(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "These envs belong to the parent process, whose threads a fork does not copy. "
+                "Call make_envs after the fork, in the process that steps them."
+            )
+        if self._pool is None:
+            raise RuntimeError("These envs are closed. Call make_envs again.")

@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 from pydantic import Field
 
-from procgen_kit.envs.games import GAMES, NOOP
+from procgen_kit.config.games import GAMES, NOOP
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]  # frames, rewards, terminated, truncated, info
 Count = Annotated[int, Field(ge=1, le=64)]
@@ -108,14 +108,6 @@ class MergeActions(VectorWrapper):
 
     def step(self, actions: Any) -> Step:
         return self.env.step(self.distinct[actions])
-
-
-BUILT_IN: dict[str, type[VectorWrapper]] = {
-    "frame_stack": FrameStack,
-    "frame_difference": FrameDifference,
-    "action_repeat": ActionRepeat,
-    "merge_actions": MergeActions,
-}
 
 
 def _noop(env: VectorEnv) -> int | None:

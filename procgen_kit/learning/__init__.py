@@ -1,1 +1,1 @@
-"""The update step. It imports torch and NumPy only, so it runs without Ray or EnvPool."""
+"""Tensors only: the model contract, the agent, returns, optimisers and CUDA graphs."""

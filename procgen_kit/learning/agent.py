@@ -1,19 +1,16 @@
-"""The base class of every algorithm in `agents/`."""
+"""The base class of every algorithm in `agents/`. docs/extending.md has an example of each part."""
 
-from collections import defaultdict
-from statistics import fmean
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from procgen_kit.learning import pulse
-from procgen_kit.learning.augment import augment
-from procgen_kit.learning.config import Augment, Config, Schedule
-from procgen_kit.learning.network import Network
-from procgen_kit.learning.optimizer import Batch, Loss, Optimizer
-from procgen_kit.learning.returns import RewardScale, vtrace
+from procgen_kit.config.keys import Config
+from procgen_kit.learning import contract
+from procgen_kit.learning.fitter import Fitter, Loss
+from procgen_kit.learning.optimizer import Optimizer
+from procgen_kit.learning.returns import vtrace
+from procgen_kit.learning.tensors import Batch, roomy_device
 
 __all__ = ["Agent", "Batch"]
 
@@ -21,38 +18,47 @@ __all__ = ["Agent", "Batch"]
 class Agent:
     """An algorithm: a `Config` and a `loss`, and an `update` if it needs more than plain passes.
 
-    A batch holds B unrolls of T steps: `obs` `[B, T, H, W, C]`; `actions`, `rewards`, `dones` and
-    `values` `[B, T]`; `logits` `[B, T, A]`; and `last_obs` and `last_value` `[B, ...]`, which follow
-    each unroll. Its logits and values are those of the policy that acted.
+    A batch holds B unrolls of T steps: `obs` `[B, T, H, W, C]`; `actions`, `rewards`, `dones`,
+    `levels` and `values` `[B, T]`; `logits` `[B, T, A]`; and `last_obs` and `last_value` `[B, ...]`,
+    which follow each unroll. Its logits and values are those of the policy that acted.
+
+    Checkpoints hold `state`, and every attribute that is a module, a parameter or an optimiser.
     """
 
     Config: ClassVar[type[Config]] = Config
     # Keys under `config:` that cannot matter to this agent. They are dropped, with a notice.
     ignored_keys: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, config: Any, network: Network, seed: int = 0) -> None:
+    def __init__(self, config: Any, fitter: Fitter, *_: Any, **__: Any) -> None:
         self.config = config
+        self.model, self.device = fitter.network.model, fitter.device
+        self.num_actions = int(fitter.network.spaces[1].n)
         self.entropy_coeff: float = config.entropy_coeff  # follows its schedule
         self.lag = 0  # updates between the policy that sampled this batch and the current one
-        self.state: dict[str, Tensor] = {}  # the agent's own tensors, kept in checkpoints
-        self._network = network
-        self._optimizer = Optimizer(network, config)
-        self._reward_scale = RewardScale()
-        self._rng = torch.Generator(network.device).manual_seed(seed)
-        self._stats: dict[str, list[float]] = defaultdict(list)
+        self.state: dict[str, Tensor] = {}  # the agent's own tensors
+        self.scored_model: nn.Module | None = None  # a copy of the model, to be scored in its place
+        self.level_weights: Tensor | None = None  # how likely each training level is to be played next
+        self._fitter = fitter
+        self._rooms: Batch = {}  # the whole of each tensor that `remember` fills
 
     # What an agent overrides.
 
     def loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
         """Terms for each step of some rows of a batch. The mean of "loss" is minimised.
 
-        Every term's mean is logged. It is called from several threads: do not change `self`.
+        Every term's mean is logged. The model's other outputs are in `batch`, as "model/NAME".
+        It is called from several threads: do not change `self`.
         """
         raise NotImplementedError(f"{type(self).__module__} must define loss(logits, values, batch)")
 
     def update(self, batch: Batch) -> None:
         """Learns from one batch."""
         self.fit(batch, self.loss)
+
+    @staticmethod
+    def action_logits(config: Any, outputs: Batch, env_steps: Tensor | None) -> Tensor:
+        """The logits that actions are drawn from. `env_steps` is None when the policy is scored."""
+        return outputs["logits"]
 
     @classmethod
     def stored_frames(cls, config: Any) -> int:
@@ -61,30 +67,72 @@ class Agent:
 
     # What an agent calls.
 
-    def fit(self, data: Batch, loss: Loss, epochs: int | None = None, augmented: bool = True) -> None:
+    def fit(
+        self,
+        data: Batch,
+        loss: Loss,
+        epochs: int | None = None,
+        augmented: bool = True,
+        optimizer: Optimizer | None = None,
+    ) -> None:
         """Makes passes over `data` in minibatches of shuffled rows: unrolls, or single steps."""
-        shape = data["actions"].shape
-        size = max(1, self.config.minibatch_size // shape[1:].numel())
-        for _ in range(epochs or self.config.num_sgd_iter):
-            order = torch.randperm(shape[0], generator=self._rng, device=self._network.device)
-            for rows in order.split(size):
-                whole = size >= shape[0] and data["obs"].device == rows.device
-                part = dict(data) if whole else self._take(data, rows)
-                if augmented and self.config.augment != Augment():
-                    frames = part["obs"].flatten(0, len(shape) - 1)
-                    part["obs"] = augment(frames, self.config.augment, self._rng).view_as(part["obs"])
-                for name, value in self._optimizer.step(part, loss).items():
-                    self._stats[name].append(value)
+        self._fitter.fit(data, loss, epochs or self.config.num_sgd_iter, augmented, optimizer)
+
+    def forward(self, data: Tensor | Batch, model: nn.Module | None = None) -> Batch:
+        """A model's named outputs for frames or a batch, with gradients unless under `torch.no_grad()`."""
+        network, rows = self._fitter.network_of(model), {"obs": data} if isinstance(data, Tensor) else data
+        return network(rows, training=True) if torch.is_grad_enabled() else network.infer(rows)
 
     def evaluate(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The current logits and values for `[N, H, W, C]` frames, without gradients."""
+        outputs = self._fitter.infer(obs)
+        return outputs["logits"], outputs["values"]
 
-        def forward(rows: slice) -> tuple[Tensor, Tensor]:
-            pulse.beat()
-            return self._network(obs[rows].to(self._network.device, copy=True))
+    def reevaluate(self, batch: Batch, model: nn.Module | None = None) -> Batch:
+        """A model's current `logits`, `values` and `last_value` for a batch, without gradients."""
+        network, last = self._fitter.network_of(model), {"obs": batch["last_obs"]}
+        outputs = network.infer({key: batch[key] for key in ("obs", *contract.PAST) if key in batch})
+        if network.memory_size is not None:
+            ended = batch["dones"][:, -1:]
+            last |= {"memory": outputs["memory"], "starts": ended, "prev_rewards": batch["last_reward"]}
+            last["prev_actions"] = batch["actions"][:, -1:] * ~ended
+        last_value = network.infer(last)["values"]
+        return {"logits": outputs["logits"], "values": outputs["values"], "last_value": last_value}
 
-        logits, values = zip(*self._network.map(forward, self._optimizer.chunks(len(obs), 1)), strict=True)
-        return torch.cat(logits), torch.cat(values)
+    def new_model(self) -> nn.Module:
+        """Another model like the experiment's, with new weights."""
+        return contract.build_model(self.config.model, self._fitter.network.spaces, self.device)
+
+    def new_optimizer(self, model: nn.Module, *others: nn.Module) -> Optimizer:
+        """An optimiser with the experiment's settings. With it, `fit` runs `model`, and trains them all."""
+        return self._fitter.new_optimizer(model, *others)
+
+    def augmented(self, frames: Tensor) -> Tensor:
+        """The frames, changed at random as the experiment's `augment` says."""
+        return self._fitter.augment(frames)
+
+    def remember(self, rows: Batch, capacity: int) -> Batch:
+        """Adds rows to a buffer in `state`, over the oldest once it is full. Returns all that it holds.
+
+        `state["filled"]` counts the rows added: set it to 0 to start again. The buffer is on the GPU
+        if it fits there, and `fit` and `forward` take it from either place.
+        """
+        count, filled = len(next(iter(rows.values()))), int(self.state.get("filled", 0))
+        if count > capacity:
+            raise ValueError(f"remember() got {count} rows for a capacity of {capacity}. Raise the capacity.")
+        start = filled % capacity
+        fitting = min(count, capacity - start)
+        for key, tensor in rows.items():
+            room = self._room_for(key, tensor, capacity)
+            room[start : start + fitting] = tensor[:fitting].detach()
+            room[: count - fitting] = tensor[fitting:].detach()
+            self.state[key] = room[: filled + count]  # so a checkpoint holds no empty rows
+        self.state["filled"] = torch.tensor(filled + count)
+        return {key: self.state[key] for key in rows}
+
+    def log_metric(self, name: str, value: Tensor | float) -> None:
+        """Logs the mean of all that one update gives under this name, as learner/NAME."""
+        self._fitter.add_metric(name, value)
 
     def vtrace(self, logits: Tensor, values: Tensor, batch: Batch, **clips: float) -> tuple[Tensor, Tensor]:
         """Value targets and advantages. With the batch's own logits and values, this is GAE."""
@@ -100,50 +148,23 @@ class Agent:
 
     @staticmethod
     def entropy(logits: Tensor) -> Tensor:
-        log_probs = logits.log_softmax(-1).clamp(min=-1e4)  # a masked action has a logit of -inf
+        log_probs = _finite_log_probs(logits)
         return -(log_probs.exp() * log_probs).sum(-1)
 
-    # What the kit calls.
+    @staticmethod
+    def kl_divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
+        log_probs = _finite_log_probs(logits)
+        return (log_probs.exp() * (log_probs - _finite_log_probs(other_logits))).sum(-1)
 
-    def _learn(self, batch: Batch, env_steps: int, lag: int) -> dict[str, float]:
-        config, self.lag = self.config, lag
-        lr = _scheduled(config.lr_schedule, config.lr, env_steps)
-        self._optimizer.adam.param_groups[0]["lr"] = lr
-        self.entropy_coeff = _scheduled(config.entropy_coeff_schedule, config.entropy_coeff, env_steps)
-        returns = batch.pop("discounted_returns")
-        if config.normalize_rewards:
-            batch["rewards"] = self._reward_scale(batch["rewards"], returns)
-        self._stats.clear()
-        self.update(batch)
-        means = {name: fmean(values) for name, values in self._stats.items()}
-        return {**means, "lr": lr, "entropy_coeff": self.entropy_coeff}
-
-    def _get_state(self) -> dict[str, Tensor]:
-        return {
-            "reward_sums": self._reward_scale.sums,
-            **{f"optimizer/{key}": value for key, value in self._optimizer.get_state().items()},
-            **{f"agent/{key}": value for key, value in self.state.items()},
-        }
-
-    def _set_state(self, state: dict[str, Tensor]) -> None:
-        def below(prefix: str) -> dict[str, Tensor]:
-            return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-
-        self._reward_scale.sums = state["reward_sums"].clone()
-        self._optimizer.set_state(below("optimizer/"))
-        self.state = {key: value.clone() for key, value in below("agent/").items()}
-
-    def _take(self, data: Batch, rows: Tensor) -> Batch:
-        """Some rows on the learner's device. `data` may be on the host, as a large buffer is."""
-        index = {device: rows.to(device) for device in {tensor.device for tensor in data.values()}}
-        return {
-            key: tensor.index_select(0, index[tensor.device]).to(self._network.device)
-            for key, tensor in data.items()
-        }
+    def _room_for(self, key: str, like: Tensor, capacity: int) -> Tensor:
+        held, room = self.state.get(key), self._rooms.get(key)
+        if room is None or (held is not None and not room[: len(held)].is_set_to(held)):  # new, or resumed
+            place = roomy_device(like[0].nbytes * capacity, self.device)
+            room = self._rooms[key] = torch.empty(capacity, *like.shape[1:], dtype=like.dtype, device=place)
+            if held is not None:
+                room[: len(held)] = held
+        return room
 
 
-def _scheduled(points: Schedule | None, constant: float, env_steps: int) -> float:
-    if points is None:
-        return constant
-    steps, values = zip(*points, strict=True)
-    return float(np.interp(env_steps, steps, values))
+def _finite_log_probs(logits: Tensor) -> Tensor:
+    return logits.log_softmax(-1).clamp(min=-1e4)  # a masked action has a logit of -inf

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from procgen_kit.learning.config import Augment
+from procgen_kit.config.keys import Augment
 
 
 def augment(frames: Tensor, config: Augment, rng: torch.Generator) -> Tensor:

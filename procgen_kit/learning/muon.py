@@ -4,44 +4,52 @@ Adam's steps follow a few strong directions, such as a frame's brightness, and s
 learnt late. torch's own Muon takes no convolutions, and works in bfloat16, which most CPUs lack.
 """
 
-from typing import Any
+from collections import defaultdict
 
 import torch
 from torch import Tensor
 
 MOMENTUM = 0.9
-MIN_OUTPUTS = 16  # narrower layers are heads, whose directions should not be equalised
+MIN_OUTPUTS = 16  # a narrower layer has too few directions to even out
 ADAM_STEP_SIZE = 0.2  # the root mean square of a typical Adam step, so that `lr` means much the same
 
 
-class Muon(torch.optim.Adam):
-    """Biases and heads are left to Adam."""
+def muon_step(
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    momenta: list[Tensor],
+    lr: Tensor,
+    decay: float,
+    ok: Tensor,
+) -> None:
+    """Matrices of one shape move in one batch. Nothing moves unless `ok`, which stays on the device."""
+    by_shape = defaultdict(list)
+    for index, weight in enumerate(weights):
+        by_shape[weight.shape].append(index)
+    lr, blend = lr * ok, (1 - MOMENTUM) * ok
+    changes: dict[int, Tensor] = {}
+    for shape, group in by_shape.items():
+        gradient = torch.stack([gradients[index] for index in group]).nan_to_num_(0, 0, 0)
+        momentum = torch.stack([momenta[index] for index in group]).lerp_(gradient, blend.to(gradient.dtype))
+        torch._foreach_copy_([momenta[index] for index in group], momentum.unbind())
+        direction = orthogonalize(gradient.lerp_(momentum, MOMENTUM).flatten(2))
+        change = direction * (lr * (ADAM_STEP_SIZE * max(direction.shape[1:]) ** 0.5))
+        changes.update(zip(group, change.reshape(-1, *shape).unbind(), strict=True))
+    if decay:
+        torch._foreach_mul_(weights, 1 - lr * decay)
+    torch._foreach_sub_(weights, [changes[index] for index in range(len(weights))])
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        for weight in group["params"]:
-            if weight.grad is None or weight.dim() < 2 or len(weight) < MIN_OUTPUTS:
-                continue
-            state = self.state[weight]
-            if not state:
-                state.update(momentum=torch.zeros_like(weight), step=torch.zeros(()))  # Adam loads a `step`
-            momentum = state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
-            direction = orthogonalize(weight.grad.lerp(momentum, MOMENTUM).flatten(1))
-            size = group["lr"] * ADAM_STEP_SIZE * max(direction.shape) ** 0.5
-            weight.sub_(direction.reshape(weight.shape), alpha=size)
-            weight.grad = None
-        return super().step()
 
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Brings the singular values of each of `[N, rows, columns]` near 1, in five Newton-Schulz steps.
 
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """Brings the singular values near 1 in five Newton-Schulz steps, taken on the small Gram matrix."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalize(matrix.T).T
-    matrix = matrix / (matrix.norm() + 1e-12)
-    gram, product = matrix @ matrix.T, torch.eye(len(matrix), device=matrix.device, dtype=matrix.dtype)
+    Each step starts again from the matrix itself. Iterating on the smaller Gram matrix alone is
+    cheaper, but it diverges when products are rounded as TF32 rounds them.
+    """
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT).mT
+    x: Tensor = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-12)
     for _ in range(5):
-        factor = 2.0315 * gram @ gram - 4.775 * gram
-        factor.diagonal().add_(3.4445)
-        product, gram = factor @ product, factor @ gram @ factor
-    return product @ matrix
+        gram = x.bmm(x.mT)
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x

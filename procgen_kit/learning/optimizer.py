@@ -1,109 +1,123 @@
-"""One optimiser step, with its gradient summed over chunks that fit the cache."""
+"""One optimiser step: clip the gradient, then Adam or Muon. The host never waits for its result."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.adam import adam
 
-from procgen_kit.errors import Failed
-from procgen_kit.learning import pulse
-from procgen_kit.learning.config import Config
-from procgen_kit.learning.muon import Muon
+from procgen_kit.config.keys import Config
+from procgen_kit.learning import contract, muon
 from procgen_kit.learning.network import Network
+from procgen_kit.learning.tensors import Batch
 
-CACHE_BYTES = 16 * 2**20
-Batch = dict[str, Tensor]
-Loss = Callable[[Tensor, Tensor, Batch], dict[str, Tensor]]
+FLOAT16_SCALE = 2.0**16
+SCALE_GROWTH = 2 ** (1 / 2000)  # for each step that did not overflow
 
 
 class Optimizer:
-    def __init__(self, network: Network, config: Config) -> None:
-        self.network = network
-        self.parameters = [p for p in network.model.parameters() if p.requires_grad]
-        # Adam refuses an empty list, and a random policy has nothing to learn.
-        learnt = self.parameters or [torch.nn.Parameter(torch.zeros(1))]
-        kind, eps = (Muon, 1e-8) if config.optimizer == "muon" else (torch.optim.Adam, 1e-5)
-        self.adam = kind(learnt, config.lr, eps=eps, foreach=True)
-        self.scaler = torch.amp.GradScaler(network.device.type, enabled=config.precision == "float16")
-        self.scaler.scale(torch.zeros((), device=network.device))  # sets it up before lanes race to
-        self.grad_clip = config.grad_clip or math.inf
-        cached = min(1024, max(64, CACHE_BYTES // network.activation_bytes))
-        self.chunk_size = config.chunk_size or (cached if network.device.type == "cpu" else 2048)
-        self.steps = 0
+    """Trains the model of `network`, and `others`. Its tensors never move, so a graph can hold them."""
 
-    def chunks(self, rows: int, frames_per_row: int) -> list[slice]:
-        """Cuts rows into chunks of at most `chunk_size` frames, enough of them for every lane."""
-        size = max(1, min(self.chunk_size // frames_per_row, math.ceil(rows / self.network.lanes)))
-        return [slice(start, start + size) for start in range(0, rows, size)]
+    def __init__(self, network: Network, others: Sequence[nn.Module], config: Config) -> None:
+        self.network, self.config = network, config
+        device, modules = network.compute.device, nn.ModuleList([network.model, *others])
+        self.parameters: list[Tensor] = [p for p in modules.parameters() if p.requires_grad]
+        self.gradients = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self.lr = torch.tensor(float(config.lr), device=device)
+        # Small gradients vanish in float16, so the loss is scaled up for the backward pass.
+        scaled = network.compute.precision == "float16"
+        self.scale = torch.tensor(FLOAT16_SCALE, device=device) if scaled else None
+        hidden = self._hidden_matrices() if config.optimizer == "muon" else set()
+        self.state = [
+            {
+                name: torch.zeros_like(p)
+                for name in (["momentum"] if p in hidden else ["exp_avg", "exp_avg_sq"])
+            }
+            | {"step": torch.zeros((), device=device)}
+            for p in self.parameters
+        ]
+        self._used: set[int] = set()
 
-    def backward(self, data: Batch, loss: Loss) -> dict[str, Tensor]:
-        """Sets the gradient of the mean loss over `data`, and returns the mean of every term."""
-        shape = data["actions"].shape
+    def differentiate(self, loss: Tensor) -> Sequence[Tensor | None]:
+        scaled = loss if self.scale is None else loss * self.scale
+        return torch.autograd.grad(scaled, self.parameters, allow_unused=True)
 
-        def differentiate(rows: slice) -> tuple[tuple[Tensor | None, ...], dict[str, Tensor]]:
-            pulse.beat()
-            chunk = {key: tensor[rows] for key, tensor in data.items()}
-            steps = chunk["actions"].shape
-            frames = chunk["obs"].flatten(0, len(steps) - 1).clone()
-            logits, values = self.network(frames, training=True)
-            terms = loss(logits.unflatten(0, steps), values.unflatten(0, steps), chunk)
-            if not isinstance(terms, dict) or "loss" not in terms:
-                raise Failed('loss() must return a dict of tensors. Put the total under "loss".')
-            means = {name: term.mean() * (steps[0] / shape[0]) for name, term in terms.items()}
-            scaled = self.scaler.scale(means["loss"])
-            gradients = torch.autograd.grad(scaled, self.parameters, allow_unused=True)
-            return gradients, {name: mean.detach() for name, mean in means.items()}
+    def clear(self) -> None:
+        self._used.clear()
 
-        self.adam.zero_grad()
-        totals: dict[str, Tensor] = {}
-        # Summed here in the chunks' order, so the result does not depend on which lane was first.
-        chunks = self.chunks(shape[0], shape[1:].numel())
-        for gradients, means in self.network.map(differentiate, chunks):
-            for parameter, gradient in zip(self.parameters, gradients, strict=True):
-                if gradient is None:
-                    continue
-                if parameter.grad is None:
-                    parameter.grad = torch.empty_like(parameter).copy_(gradient)
-                else:
-                    parameter.grad.add_(gradient)
-            totals = {name: mean + totals.get(name, 0) for name, mean in means.items()}
-        return totals
+    def add(self, gradients: Sequence[Tensor | None]) -> None:
+        """Adds the gradients of one chunk to those since `clear`."""
+        given = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
+        for operation, indices in (
+            (torch._foreach_add_, [index for index in given if index in self._used]),
+            (torch._foreach_copy_, [index for index in given if index not in self._used]),
+        ):
+            if indices:
+                operation([self.gradients[index] for index in indices], [given[index] for index in indices])
+        self._used.update(given)
 
-    def step(self, data: Batch, loss: Loss) -> dict[str, float]:
-        terms = self.backward(data, loss)
-        self.scaler.unscale_(self.adam)
-        terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(self.parameters, self.grad_clip)
-        # The step's one wait for the device.
-        stats = dict(zip(terms, torch.stack(list(terms.values())).tolist(), strict=True))
-        if self.scaler.is_enabled() and not math.isfinite(stats["grad_norm"]):
-            del stats["grad_norm"]  # float16 overflowed: the scaler skips the step and scales down
-        if not math.isfinite(stats["loss"] + stats.get("grad_norm", 0)):
-            broken = ", ".join(f"{k} = {v}" for k, v in stats.items() if not math.isfinite(v))
-            raise Failed(
-                f"The loss or its gradient is non-finite ({broken}), and was not applied. "
-                "Look for a division by zero or a log of zero in the model and the loss, or lower lr."
-            )
-        self.scaler.step(self.adam)
-        self.scaler.update()
-        self.steps += 1
-        return stats
+    def step(self, loss: Tensor) -> Batch:
+        """Moves the weights that have a gradient, unless it or the loss is not finite."""
+        used = tuple(sorted(self._used))
+        if not used:
+            return {}
+        return self.network.compute.graphs.run((self, used), partial(self._step, used), {"loss": loss})
 
-    def get_state(self) -> dict[str, Tensor]:
-        state = {
-            f"{index}.{name}": value
-            for index, entry in self.adam.state_dict()["state"].items()
-            for name, value in entry.items()
-        }
-        return {**state, "scale": torch.tensor(self.scaler.get_scale())}
+    def state_dict(self) -> Batch:
+        state = {f"{index}.{name}": v for index, entry in enumerate(self.state) for name, v in entry.items()}
+        return state if self.scale is None else {**state, "scale": self.scale}
 
-    def set_state(self, state: dict[str, Tensor]) -> None:
-        if self.scaler.is_enabled():
-            self.scaler.update(float(state["scale"]))
-        entries: dict[int, dict[str, Tensor]] = {}
-        for key, value in state.items():
-            index, _, name = key.partition(".")
-            if name:
-                like = self.parameters[int(index)] if value.dim() else value
-                entries.setdefault(int(index), {})[name] = torch.empty_like(like).copy_(value)
-        self.adam.load_state_dict({**self.adam.state_dict(), "state": entries})
+    def load_state_dict(self, saved: Batch) -> None:
+        """What is missing starts afresh, as for a weight that has never had a gradient."""
+        for key, tensor in self.state_dict().items():
+            if key != "scale":
+                tensor.copy_(saved[key]) if key in saved else tensor.zero_()
+            elif saved.get(key, 1) != 1:
+                tensor.copy_(saved[key])
+
+    @torch.no_grad()
+    def _step(self, used: tuple[int, ...], inputs: Batch) -> Batch:
+        config, gradients = self.config, [self.gradients[index] for index in used]
+        if self.scale is not None:
+            torch._foreach_div_(gradients, self.scale)
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).float()
+        ok = (norm + inputs["loss"]).abs() < math.inf
+        if config.grad_clip:
+            torch._foreach_mul_(gradients, (config.grad_clip / (norm + 1e-6)).clamp(max=1))
+
+        def columns(indices: list[int], *names: str) -> list[list[Tensor]]:
+            own = [[tensors[index] for index in indices] for tensors in (self.parameters, self.gradients)]
+            return own + [[self.state[index][name] for index in indices] for name in names]
+
+        if matrices := [index for index in used if "momentum" in self.state[index]]:
+            weights, gradients, momenta = columns(matrices, "momentum")
+            muon.muon_step(weights, gradients, momenta, self.lr, config.weight_decay, ok)
+        rest = [index for index in used if index not in matrices]
+        weights, gradients, means, squares, steps = columns(rest, "exp_avg", "exp_avg_sq", "step")
+        adam(
+            *(weights, gradients, means, squares, [], steps),
+            lr=self.lr,
+            beta1=0.9,
+            beta2=0.999,
+            eps=1e-8 if config.optimizer == "muon" else 1e-5,
+            weight_decay=config.weight_decay,
+            decoupled_weight_decay=True,
+            found_inf=(~ok).float(),
+            fused=True,
+            capturable=self.lr.is_cuda,
+            amsgrad=False,
+            maximize=False,
+        )
+        if self.scale is None:
+            return {"grad_norm": norm}
+        # An overflow only skips a step, unless no scale is small enough to end it.
+        self.scale.mul_(torch.where(ok, SCALE_GROWTH, 0.5))
+        return {"grad_norm": torch.where(ok | (self.scale < 1 / FLOAT16_SCALE), norm, 0)}
+
+    def _hidden_matrices(self) -> set[Tensor]:
+        model = self.network.model
+        inputs = contract.example_inputs(model, self.network.spaces, self.network.compute.device)
+        wide: set[Tensor] = {p for p in model.parameters() if p.dim() > 1 and len(p) >= muon.MIN_OUTPUTS}
+        return wide - contract.head_parameters(model, inputs)

@@ -1,12 +1,14 @@
-"""The one place where arrays become tensors."""
+"""The one place where arrays become tensors, and where tensors are put on a device."""
 
 import numpy as np
 import torch
+from torch import Tensor
 
 CPU = torch.device("cpu")
+Batch = dict[str, Tensor]
 
 
-def to_tensor(*parts: np.ndarray, device: torch.device = CPU) -> torch.Tensor:
+def to_tensor(*parts: np.ndarray, device: torch.device = CPU) -> Tensor:
     """Joins arrays along axis 0 into a tensor that is safe to write, with at most one host copy.
 
     One writable array is shared as it is. A read-only one, such as a view of Ray's object store,
@@ -23,3 +25,34 @@ def to_tensor(*parts: np.ndarray, device: torch.device = CPU) -> torch.Tensor:
     )
     np.concatenate(parts, out=joined.numpy())
     return joined.to(device, non_blocking=True)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Like `tensor.to(device)`, but the host does not wait for an upload."""
+    if tensor.device.type == "cpu" and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def empty(shape: tuple[int, ...], dtype: np.typing.DTypeLike, device: torch.device) -> Tensor:
+    """On the host it is NumPy's memory, which comes in huge pages and so costs few page faults."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, dtype))
+    return torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=device)
+
+
+def roomy_device(size: int, device: torch.device) -> torch.device:
+    """Where a buffer of so many bytes belongs: on the GPU if it leaves half of what is free there."""
+    return device if device.type == "cuda" and 2 * size < torch.cuda.mem_get_info(device)[0] else CPU
+
+
+def use_own_stream(device: torch.device, urgent: bool = False) -> None:
+    """Gives the calling thread a CUDA stream: graphs cannot be captured on the default one."""
+    if device.type == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream(device, priority=-1 if urgent else 0))
+
+
+def use_threads(count: int) -> None:
+    """Sets the calling thread's own count of torch threads."""
+    torch.get_num_threads()  # a thread's first use of torch would reset it
+    torch.set_num_threads(count)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from procgen_kit.evaluation.statistics import interquartile_mean, mean_of_games, stratified_bootstrap
 from procgen_kit.files import write_atomic
 from procgen_kit.report import plots
 from procgen_kit.report.html import render
 from procgen_kit.report.runs import Run, differences, group, read_runs
+from procgen_kit.runs.folder import CLIP
+from procgen_kit.scoring.statistics import interquartile_mean, mean_of_games, stratified_bootstrap
 from procgen_kit.training.advice import PHASES
-from procgen_kit.training.folder import CLIP
 
 # Derived from the logs in openai/train-procgen (Cobbe et al. 2020, MIT licence).
 PUBLISHED = Path(__file__).with_name("ppo-reference.csv")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from procgen_kit.config.schema import LAYOUT_KEYS, PROCGEN, flatten
 from procgen_kit.errors import Refused
-from procgen_kit.experiment.schema import LAYOUT_KEYS, PROCGEN, flatten
 from procgen_kit.files import read_json
-from procgen_kit.training import folder
-from procgen_kit.training.progress import read_rows
+from procgen_kit.runs import folder
+from procgen_kit.runs.progress import read_rows
 
 log = logging.getLogger(__name__)
 _GAME, _SEED = "config.env_config.env_name", "config.seed"

@@ -12,12 +12,12 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
 from procgen_kit import __version__
+from procgen_kit.competition.evaluate import LOG
+from procgen_kit.competition.manifest import NAME, read_manifest
+from procgen_kit.competition.submit import NAME_PATTERN
 from procgen_kit.errors import Refused
-from procgen_kit.evaluation.evaluate import LOG
 from procgen_kit.server import archive
 from procgen_kit.server.store import Row, Store
-from procgen_kit.submission.manifest import NAME, read_manifest
-from procgen_kit.submission.submit import NAME_PATTERN
 
 Id = Annotated[int, InPath(ge=1, lt=2**63)]
 MAX_DESCRIPTION = 500

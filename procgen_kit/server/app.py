@@ -15,17 +15,17 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from procgen_kit.competition import image
+from procgen_kit.competition.rounds import Round, load_round
+from procgen_kit.config.checking import as_data
 from procgen_kit.envs.procgen import require_qt
 from procgen_kit.errors import Refused
-from procgen_kit.evaluation.rounds import Round, load_round
-from procgen_kit.experiment.checking import as_data
 from procgen_kit.files import locked
 from procgen_kit.report.html import render
 from procgen_kit.server import api, pages
 from procgen_kit.server.archive import TooLarge
 from procgen_kit.server.store import OverQuota, Store
 from procgen_kit.server.worker import Worker
-from procgen_kit.submission import image
 
 log = logging.getLogger(__name__)
 HEADERS = [

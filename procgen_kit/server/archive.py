@@ -7,8 +7,8 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from procgen_kit.competition.tree import Tree
 from procgen_kit.errors import Refused
-from procgen_kit.submission.tree import Tree
 
 MAX_UPLOAD_BYTES = 100 * 10**6
 MAX_UNPACKED_BYTES = 300 * 10**6

@@ -7,8 +7,8 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, HTMLResponse
 
-from procgen_kit.envs.games import GameName
-from procgen_kit.evaluation.rounds import Round
+from procgen_kit.competition.rounds import Round
+from procgen_kit.config.games import GameName
 from procgen_kit.report.html import render
 from procgen_kit.server.api import Id, find, read_log, team_of, view
 from procgen_kit.server.store import Store

@@ -9,13 +9,13 @@ from typing import Any
 
 import docker
 
+from procgen_kit.competition import image
+from procgen_kit.competition.containers import remove_leftovers
+from procgen_kit.competition.evaluate import evaluate, owner_of
+from procgen_kit.competition.rounds import Round, load_round
 from procgen_kit.errors import Refused, describe
-from procgen_kit.evaluation.containers import remove_leftovers
-from procgen_kit.evaluation.evaluate import evaluate, owner_of
-from procgen_kit.evaluation.rounds import Round, load_round
 from procgen_kit.server.archive import unpack
 from procgen_kit.server.store import Row, Store
-from procgen_kit.submission import image
 
 log = logging.getLogger(__name__)
 MAX_STARTS = 5  # a job that keeps bringing the server down must not block the queue

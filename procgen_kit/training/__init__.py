@@ -1,1 +1,1 @@
-"""Sampling, the RLlib algorithm and run folders."""
+"""Trains one experiment within its budget, without Ray."""

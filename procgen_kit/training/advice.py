@@ -4,10 +4,10 @@ from collections import deque
 from statistics import median
 from typing import Any
 
-from procgen_kit.experiment.schema import Stop
-from procgen_kit.training.progress import Counters
+from procgen_kit.config.schema import Stop
+from procgen_kit.runs.progress import Counters
 
-PHASES = ("env", "inference", "transfer", "learning", "waiting")
+PHASES = ("env", "inference", "transfer", "learning", "waiting", "evaluation")
 
 
 def duration(seconds: float) -> str:
@@ -17,9 +17,9 @@ def duration(seconds: float) -> str:
 
 
 def profile(counters: Counters, overlapped: bool, on_gpu: bool) -> dict[str, Any]:
-    """When sampling overlaps learning, any wait is the runners' fault. Otherwise the longer turn is."""
+    """When sampling overlaps learning, any wait is its fault. Otherwise the longer turn is."""
     seconds = {phase: round(getattr(counters, f"{phase}_seconds"), 3) for phase in PHASES}
-    sampling = max(seconds["env"], seconds["inference"])
+    sampling = seconds["env"] + seconds["inference"]
     learner = seconds["learning"] + seconds["transfer"]
     starved = seconds["waiting"] > 0.25 * learner if overlapped else sampling > learner
     if not starved:
@@ -30,7 +30,9 @@ def profile(counters: Counters, overlapped: bool, on_gpu: bool) -> dict[str, Any
                 "or try num_workers: 0."
             )
         elif on_gpu:
-            advice = "More workers will not help. Try precision: float16, torch_compile, or fewer passes."
+            advice = (
+                "More workers will not help. Try torch_compile: true, a larger minibatch, or fewer passes."
+            )
         else:
             advice = "More workers will not help. Use a GPU, a smaller model, or fewer passes (num_sgd_iter)."
     elif seconds["env"] > seconds["inference"]:

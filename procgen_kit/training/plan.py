@@ -2,33 +2,60 @@
 
 import math
 import secrets
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from procgen_kit import project
-from procgen_kit.envs.stack import make_base, wrap
-from procgen_kit.errors import Refused
-from procgen_kit.experiment import layout as layouts
-from procgen_kit.experiment.schema import Experiment
-from procgen_kit.machine import Machine, gigabytes
-from procgen_kit.training.watchdog import watchdog
+import torch
 
-PROCESS_BYTES = 400 * 2**20  # Python with torch and RLlib
+from procgen_kit import checks
+from procgen_kit.acting.chooser import Rule, action_rule
+from procgen_kit.config.layout import Layout, choose_device_keys, choose_layout
+from procgen_kit.config.schema import Experiment
+from procgen_kit.envs.assembly import make_base, wrap
+from procgen_kit.errors import Refused
+from procgen_kit.learning.contract import Spaces
+from procgen_kit.learning.graphs import Graphs
+from procgen_kit.learning.learner import has_own_actions
+from procgen_kit.learning.network import Compute
+from procgen_kit.learning.tensors import CPU
+from procgen_kit.machine import Machine, gigabytes
+from procgen_kit.threads import START_SECONDS, Pulse
+
+PROCESS_BYTES = 400 * 2**20  # Python with torch and the games
 
 
 @dataclass
 class Plan:
     experiment: Experiment  # with no `auto` left
-    layout: layouts.Layout
+    layout: Layout
     machine: Machine
-    spaces: tuple[Any, Any]  # of one wrapped env
-    agent_class: Any
+    spaces: Spaces  # of one wrapped env
+    rule: Rule | None  # if the agent has its own way to choose actions
     notices: list[str]
 
+    def __str__(self) -> str:
+        config = self.experiment.config
+        used = {"CUDA graphs": config.cuda_graphs, "torch.compile": config.torch_compile}
+        return ", ".join([str(self.layout), config.precision, *(name for name in used if used[name])])
+
     @property
-    def overlapped(self) -> bool:
-        """Whether runners sample the next batch during an update."""
-        return bool(self.layout.num_workers and self.experiment.config.max_policy_lag)
+    def device(self) -> torch.device:
+        return torch.device("cuda", 0) if self.layout.num_gpus else CPU
+
+    def compute(self, pulse: Pulse) -> Compute:
+        config: Any = self.experiment.config
+        graphs = Graphs(config.cuda_graphs)
+        return Compute(self.device, config.precision, config.torch_compile, graphs, pulse, config.chunk_size)
+
+    def warnings(self, run: Path) -> list[str]:
+        """From the checks of the machine that cost nothing."""
+        needed = 200 * 2**20 + ((self.experiment.keep_checkpoints_num or 5) + 1) * self.buffer_bytes
+        findings = [checks.pins(), checks.openmp(), checks.gpu(), checks.disk(run, needed)]
+        if self.layout.num_workers:
+            findings.append(checks.shared_memory(self.store_bytes))
+        return [f"{found.message} {found.fix}" for found in findings if found.status != "ok"]
 
     @property
     def rounds(self) -> int:
@@ -51,7 +78,7 @@ class Plan:
 
     @property
     def buffer_bytes(self) -> int:
-        return int(self.agent_class.stored_frames(self.experiment.config) * self.frame_bytes)
+        return int(self.experiment.agent_class().stored_frames(self.experiment.config) * self.frame_bytes)
 
     @property
     def memory_needed(self) -> int:
@@ -63,18 +90,21 @@ class Plan:
 
 
 def make_plan(experiment: Experiment, machine: Machine) -> Plan:
-    layout, notices = layouts.plan(experiment.config, machine)
-    config = layout.apply(experiment.config)
+    layout, notices = choose_layout(experiment.config, machine)
+    resolved = experiment.with_config(
+        **layout.keys, **choose_device_keys(experiment, machine, layout.num_gpus > 0)
+    )
+    config = resolved.config
     if config.seed is None:
         config.seed = secrets.randbelow(2**31)
-    resolved = replace(experiment, config=config)
-    resolved.name = experiment.name
-    with watchdog(config, starting=True):
-        envs = wrap(make_base(resolved, 1, 0), config.wrappers)
-    spaces = (envs.single_observation_space, envs.single_action_space)
-    envs.close()
-    agent_class = project.import_target(project.agent_target(experiment.run, project.code_roots()))
-    plan = Plan(resolved, layout, machine, spaces, agent_class, notices)
+
+    def find_spaces() -> Spaces:
+        with closing(wrap(make_base(resolved, 1, 0), config.wrappers)) as envs:
+            return envs.single_observation_space, envs.single_action_space
+
+    spaces = Pulse().run(find_spaces, max(config.stall_timeout_s, START_SECONDS))
+    rule = action_rule(resolved) if has_own_actions(resolved.agent_class()) else None
+    plan = Plan(resolved, layout, machine, spaces, rule, notices)
     if plan.memory_needed > machine.memory:
         buffer = f" and the agent's buffer of {gigabytes(plan.buffer_bytes)}" if plan.buffer_bytes else ""
         raise Refused(

@@ -1,0 +1,1 @@
+"""Envs and a model give a batch. Training and scoring both act through it."""

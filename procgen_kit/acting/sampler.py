@@ -1,0 +1,186 @@
+"""Makes one process's part of a training batch, with an actor on each lane."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from procgen_kit.acting.actor import Actor
+from procgen_kit.acting.chooser import Chooser, Rule
+from procgen_kit.config.layout import split
+from procgen_kit.config.schema import Experiment
+from procgen_kit.envs.assembly import make_base
+from procgen_kit.envs.levels import ChosenLevels
+from procgen_kit.envs.wrappers import Step
+from procgen_kit.learning.network import Network
+from procgen_kit.learning.tensors import Batch, empty, to_tensor
+from procgen_kit.threads import Pulse
+
+MIN_ENVS_PER_LANE = 4
+
+
+def derive_seed(*parts: int) -> int:
+    """A seed for one role in one stretch of a run, independent of every other."""
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
+
+
+@dataclass
+class Request:
+    rounds: int  # unrolls from every env
+    allowance: int  # the most game steps that it may cost
+    env_steps: int = 0  # played before it
+    level_weights: np.ndarray | None = None
+
+
+@dataclass
+class Sample:
+    """`batch` is None if the budget ran out before it was whole, or a part of it was lost."""
+
+    batch: Batch | None
+    game_steps: int
+    episodes: list[tuple[float, int]] = field(default_factory=list)  # raw returns, and lengths in game steps
+    env_seconds: float = 0.0
+    inference_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+
+
+class _OutOfSteps(BaseException):
+    pass
+
+
+class _Meter(VectorWrapper):
+    """Lies beneath all wrappers, where it counts true steps and rewards, and enforces the budget."""
+
+    def __init__(self, env: VectorEnv, pulse: Pulse) -> None:
+        super().__init__(env)
+        self.pulse, self.steps, self.limit = pulse, 0, float("inf")
+        self.episodes: list[tuple[float, int]] = []
+        self.running, self.lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
+        self.levels = np.full(env.num_envs, -1)
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self.running[:] = self.lengths[:] = 0
+        obs, info = self.env.reset(**kwargs)
+        self.levels[:] = info.get("level_seed", -1)
+        return obs, info
+
+    def step(self, actions: Any) -> Step:
+        if self.steps + self.num_envs > self.limit:
+            raise _OutOfSteps
+        self.pulse.beat()
+        self.steps += self.num_envs
+        result = _, rewards, terminated, truncated, info = self.env.step(actions)
+        self.running += rewards
+        self.lengths += 1
+        self.levels[:] = info.get("level_seed", -1)
+        if (ended := terminated | truncated).any():
+            self.episodes += zip(self.running[ended].tolist(), self.lengths[ended].tolist(), strict=True)
+            self.running[ended] = self.lengths[ended] = 0
+        return result
+
+
+@dataclass
+class _Group:
+    """The envs that one lane plays."""
+
+    first: int
+    meter: _Meter
+    actor: Actor
+    discounted: np.ndarray  # each env's discounted return so far, by which rewards are normalised
+
+
+class Sampler:
+    def __init__(
+        self,
+        experiment: Experiment,
+        network: Network,
+        rule: Rule | None,
+        num_envs: int,
+        seed: int,
+        chooses_levels: bool = False,
+    ) -> None:
+        config: Any = experiment.config
+        self.config = config
+        self.network, self.num_envs = network, num_envs
+        self.groups: list[_Group] = []
+        sizes = split(num_envs, max(1, min(network.compute.lanes.width, num_envs // MIN_ENVS_PER_LANE)))
+        for index, size in enumerate(sizes):
+            env_seed, action_seed = (derive_seed(derive_seed(seed, index), role) for role in (0, 1))
+            if chooses_levels:
+                envs: VectorEnv = ChosenLevels(self.config.env_config, size, env_seed)
+            else:
+                envs = make_base(experiment, size, env_seed, config.env_threads)
+            meter = _Meter(envs, network.compute.pulse)
+            actor = Actor(meter, self.config.wrappers, Chooser(network, rule, action_seed))
+            self.groups.append(_Group(sum(sizes[:index]), meter, actor, np.zeros(size, np.float32)))
+
+    @property
+    def steps(self) -> int:
+        return sum(group.meter.steps for group in self.groups)
+
+    def sample(self, request: Request) -> Sample:
+        """The batch's tensors are new, so an agent may keep them."""
+        compute, before, unrolls = self.network.compute, self.steps, request.rounds * self.num_envs
+        batch, played = self._allocate(unrolls)
+
+        def play(group: _Group) -> tuple[bool, float]:
+            started, meter, actor = compute.pulse.now(), group.meter, group.actor
+            meter.episodes, actor.env_seconds = [], 0.0
+            meter.limit = meter.steps + request.allowance * meter.num_envs // self.num_envs
+            if isinstance(meter.env, ChosenLevels):
+                meter.env.weights = request.level_weights
+            if actor.chooser.rule and actor.chooser.env_steps is not None:
+                actor.chooser.env_steps.fill_(request.env_steps)
+            try:
+                for start in range(group.first, unrolls, self.num_envs):
+                    rows = slice(start, start + meter.num_envs)
+                    told = {key: array[rows] for key, array in played.items()}
+                    actor.unroll(
+                        {key: tensor[rows] for key, tensor in batch.items()}, told, lambda: meter.levels
+                    )
+                    self._discount(group, told)
+            except _OutOfSteps:
+                return False, compute.pulse.now() - started
+            return True, compute.pulse.now() - started
+
+        complete, seconds = zip(*compute.lanes.map(play, self.groups), strict=True)
+        batch |= {key: to_tensor(array, device=compute.device) for key, array in played.items()}
+        env_seconds = fmean(group.actor.env_seconds for group in self.groups)
+        return Sample(
+            batch if all(complete) else None,
+            self.steps - before,
+            [episode for group in self.groups for episode in group.meter.episodes],
+            env_seconds,
+            fmean(seconds) - env_seconds,
+        )
+
+    def close(self) -> None:
+        for group in self.groups:
+            group.actor.envs.close()
+
+    def _discount(self, group: _Group, told: dict[str, np.ndarray]) -> None:
+        for t, (rewards, ended) in enumerate(zip(told["rewards"].T, told["dones"].T, strict=True)):
+            told["discounted_returns"][:, t] = self.config.gamma * group.discounted + rewards
+            group.discounted = told["discounted_returns"][:, t] * ~ended
+
+    def _allocate(self, unrolls: int) -> tuple[Batch, dict[str, np.ndarray]]:
+        (frame, actions), steps = self.network.spaces, (unrolls, self.config.rollout_fragment_length)
+        tables: dict[str, tuple[tuple[int, ...], Any]] = {
+            "obs": ((*steps, *frame.shape), frame.dtype),
+            "actions": (steps, np.int64),
+            "logits": ((*steps, int(actions.n)), np.float32),
+            "values": (steps, np.float32),
+            "last_obs": ((unrolls, *frame.shape), frame.dtype),
+            "last_value": ((unrolls,), np.float32),
+        }
+        if (size := self.network.memory_size) is not None:
+            tables |= {"memory": ((unrolls, size), np.float32), "last_reward": ((unrolls, 1), np.float32)}
+            tables |= {"starts": (steps, bool), "prev_actions": (steps, np.int64)}
+            tables["prev_rewards"] = (steps, np.float32)
+        told = {"rewards": np.float32, "dones": bool, "levels": np.int64, "discounted_returns": np.float32}
+        return (
+            {key: empty(shape, dtype, self.network.compute.device) for key, (shape, dtype) in tables.items()},
+            {key: np.empty(steps, dtype) for key, dtype in told.items()},
+        )

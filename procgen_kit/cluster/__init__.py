@@ -1,0 +1,1 @@
+"""All that uses Ray: its session, remote runners, the RLlib algorithm and sweeps."""

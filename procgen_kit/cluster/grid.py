@@ -1,0 +1,74 @@
+"""Expands a sweep into its trials, and checks every one before any starts."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from procgen_kit.config.loader import Draft
+from procgen_kit.config.schema import Experiment
+from procgen_kit.errors import Problem, Refused
+from procgen_kit.runs.folder import slug
+
+MAX_TRIALS = 2000
+
+
+@dataclass
+class Trial:
+    name: str  # of its folder, and the same whenever the sweep is repeated or extended
+    experiment: Experiment
+    values: dict[str, Any]
+
+
+def expand(draft: Draft, games: list[str], seeds: int) -> tuple[list[Trial], list[str]]:
+    axes = dict(_grids(draft.document.data, ""))
+    if games:
+        axes["config.env_config.env_name"] = games
+    combinations = list(itertools.islice(itertools.product(*axes.values()), MAX_TRIALS + 1))
+    if len(combinations) * seeds > MAX_TRIALS:
+        raise Refused(f"This sweep has more than {MAX_TRIALS} trials. Split it.")
+    trials: dict[str, Trial] = {}
+    notices: dict[str, None] = {}
+    problems: dict[Problem, None] = {}
+    for combination in combinations:
+        values = dict(zip(axes, combination, strict=True))
+        point = draft.with_values(values)
+        point.document.overridden = draft.document.overridden  # errors point at the grid's own line
+        try:
+            first, said = point.check()
+        except Refused as refusal:
+            if not refusal.problems:
+                raise
+            problems.update(dict.fromkeys(refusal.problems))
+            continue
+        notices.update(dict.fromkeys(said))
+        varied = {k: v for k, v in values.items() if k not in ("config.env_config.env_name", "config.seed")}
+        for seed in range(first.config.seed or 0, (first.config.seed or 0) + seeds):
+            name = "_".join([slug(first.game), *_labels(varied), f"seed{seed}"])
+            trials[name] = Trial(name, point.with_values({"config.seed": seed}).check()[0], varied)
+    if problems:
+        raise Refused(list(problems))
+    return list(trials.values()), list(notices)
+
+
+def _grids(node: Any, path: str) -> Iterator[tuple[str, list[Any]]]:
+    if isinstance(node, dict) and "grid_search" in node:
+        if len(node) > 1 or not isinstance(node["grid_search"], list) or not node["grid_search"]:
+            raise Refused(f"{path}: write a grid as {{grid_search: [first, second]}}.")
+        yield path, node["grid_search"]
+    elif isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _grids(child, f"{path}.{key}".lstrip("."))
+
+
+def _labels(values: dict[str, Any]) -> list[str]:
+    """Readable, and distinct: a value that does not fit in a file name gets a short hash."""
+    labels = []
+    for key, value in values.items():
+        text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+        if len(text) > 20 or slug(text) != text.replace(".", "-"):
+            text = f"{slug(text)[:13]}-{hashlib.sha256(text.encode()).hexdigest()[:6]}"
+        labels.append(f"{slug(key.rpartition('.')[2])}={text}")
+    return labels

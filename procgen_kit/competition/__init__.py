@@ -1,0 +1,1 @@
+"""Validates, builds, evaluates and submits a repository."""

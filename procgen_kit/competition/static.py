@@ -1,0 +1,225 @@
+"""The checks of a submission that run none of its code."""
+
+import ast
+import os
+import re
+import shlex
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from procgen_kit import project
+from procgen_kit.competition.manifest import read_manifest
+from procgen_kit.competition.tree import MAX_FILE_BYTES, Tree
+from procgen_kit.config.checking import as_data
+from procgen_kit.config.games import EnvConfig
+from procgen_kit.config.loader import Draft
+from procgen_kit.config.schema import PROCGEN, Experiment
+from procgen_kit.errors import Problem, Refused
+from procgen_kit.files import read_text
+from procgen_kit.pins import parse_pins
+
+MAX_STEPS, MAX_SECONDS, MAX_WORKERS = 8_000_000, 7200, 7
+REQUIRED = ("aicrowd.json", "run.sh", "Dockerfile", "requirements.txt")
+
+
+def check_static(tree: Tree) -> list[Problem]:
+    problems = list(_check_files(tree))
+    needed = [name for name in REQUIRED if tree.is_plain(name)]
+    for name in sorted(set(REQUIRED) - set(needed)):
+        fix = "Copy it from a new repository (procgen-kit init DIR)."
+        problems.append(Problem("file-missing", name, "is missing, or is not a plain file", fix))
+    checks = {
+        "aicrowd.json": lambda: read_manifest(tree)[1],
+        "requirements.txt": lambda: _check_pins(tree),
+        "Dockerfile": lambda: _check_dockerfile(tree),
+        "run.sh": lambda: [*_check_script(tree), *_check_experiment(tree, needed)],
+    }
+    for name in list(needed):
+        try:
+            problems += checks[name]()
+        except Refused as refusal:
+            problems += [replace(problem, file=name) for problem in refusal.problems]
+    in_image = set(tree.in_image())
+    for name in sorted(set(needed)):
+        if name not in tree.files:
+            fix = f"Run: git add -f {shlex.quote(name)}"
+            problems.append(Problem("file-untracked", name, "is needed, but git does not track it", fix))
+        elif name not in in_image and name in tree.sent():
+            fix = "Remove its pattern from .dockerignore."
+            problems.append(Problem("file-ignored", name, "is needed, but left out of the image", fix))
+    return problems
+
+
+def experiment_path(tree: Tree) -> str | None:
+    """The submitted experiment, relative to the root."""
+    named = project.submitted_experiment(read_text(tree.root / "run.sh"))
+    return os.path.normpath(named) if named else None
+
+
+def _check_files(tree: Tree) -> Iterator[Problem]:
+    for name in sorted(tree.files):
+        if not tree.is_plain(name):
+            yield Problem(
+                "file-not-plain",
+                name,
+                "is a link or a submodule, which is not sent",
+                "Commit its content instead.",
+            )
+        elif (size := (tree.root / name).stat().st_size) > MAX_FILE_BYTES:
+            message = f"has {size / 1e6:.0f} MB, and an evaluator removes files over 30 MB"
+            yield Problem("file-too-large", name, message, f"Run: git rm --cached {shlex.quote(name)}")
+
+
+def _check_pins(tree: Tree) -> Iterator[Problem]:
+    for line, text in parse_pins(read_text(tree.root / "requirements.txt")).loose:
+        fix = "Write name==version here, or add it to pyproject.toml and run ./run.sh pin."
+        yield Problem("requirement-unpinned", "requirements.txt", f"`{text}` fixes no version", fix, line)
+
+
+def _check_dockerfile(tree: Tree) -> Iterator[Problem]:
+    lines = [
+        line for line in read_text(tree.root / "Dockerfile").splitlines() if not line.lstrip().startswith("#")
+    ]
+    text = re.sub(r"\\\s*\n", " ", "\n".join(lines))
+    installs = (
+        r"^\s*RUN\b.*\bpip[\d.]*\W+(install\b[^&;|\n]*(-r|--requirement)\W*|sync\s+)\S*requirements\.txt"
+    )
+    if not re.search(installs, text, re.MULTILINE | re.IGNORECASE):
+        fix = "Add: COPY requirements.txt /tmp/ and RUN pip install -r /tmp/requirements.txt"
+        yield Problem("pins-not-installed", "Dockerfile", "does not install requirements.txt", fix)
+
+
+def _check_script(tree: Tree) -> Iterator[Problem]:
+    path = tree.root / "run.sh"
+    if not tree.files.get("run.sh", True) or not path.stat().st_mode & 0o100:
+        yield Problem(
+            "run-sh-not-executable",
+            "run.sh",
+            "has no run bit",
+            "Run: chmod +x run.sh && git add --chmod=+x run.sh",
+        )
+    script = path.read_bytes()
+    if b"\r" in script:
+        yield Problem("run-sh-crlf", "run.sh", "has Windows line endings", r"Run: sed -i 's/\r$//' run.sh")
+    if not script.startswith(b"#!"):
+        yield Problem(
+            "run-sh-no-shebang",
+            "run.sh",
+            "does not start with #!",
+            "Save it as UTF-8 without a byte-order mark.",
+        )
+
+
+def _check_experiment(tree: Tree, needed: list[str]) -> Iterator[Problem]:
+    """Also adds the files that the experiment uses to `needed`."""
+    name = experiment_path(tree)
+    if name is None or name.startswith(("/", "..")) or not tree.is_plain(name):
+        message = (
+            f"names the experiment {name}, which is no file in the repository"
+            if name
+            else "sets no EXPERIMENT"
+        )
+        yield Problem(
+            "experiment-missing",
+            "run.sh",
+            message,
+            "Write EXPERIMENT=experiments/NAME.yaml, with a plain path.",
+        )
+        return
+    needed.append(name)
+    try:
+        draft = Draft.read(tree.root / name)
+        experiment, errors, _ = draft.examine(static_root=tree.root)
+    except Refused as refusal:
+        yield from (replace(p, file=name, code="experiment-invalid") for p in refusal.problems)
+        return
+    yield from (replace(problem, file=name) for problem in errors)
+    for code, keys, message, fix in _broken_rules(experiment):
+        line = draft.document.locate(tuple(keys.split(".")))[1]
+        yield Problem(
+            code, name, f"{keys}: {message}", fix, line, "warning" if code == "env-options" else "error"
+        )
+    targets = [
+        project.agent_target(experiment.run, [tree.root]),
+        project.model_target(experiment.config.model.custom_model),
+        experiment.env,
+        *(key for wrapper in experiment.config.wrappers for key in wrapper),
+    ]
+    needed += _imported_files(tree, [target.partition(":")[0] for target in targets if ":" in target])
+    needed += [
+        f"procgen_kit/{file}"
+        for file in ("__init__.py", "__main__.py")
+        if tree.is_plain(f"procgen_kit/{file}")
+    ]
+
+
+def _broken_rules(experiment: Experiment) -> Iterator[tuple[str, str, str, str]]:
+    config, stop = experiment.config, experiment.stop
+    if stop.timesteps_total > MAX_STEPS:
+        yield "rule-steps", "stop.timesteps_total", f"is over the limit of {MAX_STEPS:,}", "Lower it."
+    if (stop.time_total_s or 0) > MAX_SECONDS:
+        yield "rule-time", "stop.time_total_s", f"is over the limit of {MAX_SECONDS}", "Lower it."
+    workers = (0 if config.num_workers == "auto" else config.num_workers) + (
+        not experiment.disable_evaluation_worker
+    )
+    if workers > MAX_WORKERS:
+        message = f"makes {workers} workers with any evaluation worker, and the limit is {MAX_WORKERS}"
+        yield (
+            "rule-workers",
+            "config.num_workers",
+            message,
+            "Use 6 at most, or 7 with disable_evaluation_worker: true.",
+        )
+    learner, each = (
+        0 if share == "auto" else share for share in (config.num_gpus, config.num_gpus_per_worker)
+    )
+    if learner + workers * each > 1 + 1e-9:
+        message = f"{learner:g} + {workers} workers x {each:g} is more than the node's one GPU"
+        yield "rule-gpus", "config.num_gpus", message, "Lower num_gpus or num_gpus_per_worker, or use auto."
+    if experiment.env != PROCGEN:
+        yield "custom-env", "env", "a round refuses a custom env", f"Use {PROCGEN}, with wrappers."
+        return
+    defaults = as_data(EnvConfig())
+    if changed := [
+        key for key, value in config.env_config.items() if isinstance(value, bool) and value != defaults[key]
+    ]:
+        yield (
+            "env-options",
+            "config.env_config",
+            f"a round resets {', '.join(changed)}",
+            "Remove them, to train as it will.",
+        )
+
+
+def _imported_files(tree: Tree, modules: list[str]) -> set[str]:
+    """The repository's files behind these modules and all that they import, found by parsing."""
+    found: set[str] = set()
+    while modules:
+        parts = modules.pop().split(".")
+        if parts[0] == "procgen_kit" or not all(part.isidentifier() for part in parts):
+            continue
+        stems = ["/".join(parts[: length + 1]) for length in range(len(parts))]
+        for name in (stem + ending for stem in stems for ending in (".py", "/__init__.py")):
+            if name not in found and tree.is_plain(name):
+                found.add(name)
+                modules += _imports(tree.root / name, Path(name).parent.parts)
+    return found
+
+
+def _imports(path: Path, package: tuple[str, ...]) -> Iterator[str]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            nodes = ast.walk(ast.parse(read_text(path)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # running it will say what is wrong
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            yield from (
+                ".".join(filter(None, (*base, node.module, alias.name))).removesuffix(".*")
+                for alias in node.names
+            )

@@ -1,0 +1,88 @@
+"""Submits by pushing a tag. It never commits for the user."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from procgen_kit.competition.tree import git
+from procgen_kit.competition.validate import validate
+from procgen_kit.errors import Failed, Problem, Refused
+
+PREFIX = "submission-"
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+
+
+def clean_commit(root: Path, name: str) -> str:
+    """The commit to submit, if the name is usable and nothing is left uncommitted."""
+    if not re.fullmatch(NAME_PATTERN, name) or ".." in name or name.endswith((".", ".lock")):
+        raise Refused(f"`{name}` cannot name a submission. Use up to 64 letters, digits, dots and dashes.")
+    head = git(root, "rev-parse", "--verify", "HEAD")
+    if head.returncode:
+        raise Refused(f"{root} has no commit. Run: git init; git add -A; git commit")
+    if Path(git(root, "rev-parse", "--show-toplevel").stdout.strip()).resolve() != root.resolve():
+        raise Refused(f"{root} is a folder within another repository. Make it one of its own: git init")
+    if changes := git(root, "status", "--porcelain", "--untracked-files=normal").stdout:
+        raise Refused(
+            "These uncommitted changes would not be submitted. Commit, "
+            f"ignore or undo them:\n{changes.rstrip()}"
+        )
+    return head.stdout.strip()
+
+
+def require_valid(root: Path) -> None:
+    report = validate(root)
+    if not report["ok"]:
+        raise Refused([Problem(**problem) for problem in report["problems"]])
+
+
+def submit_tag(root: Path, name: str, remote: str | None, dry_run: bool) -> dict[str, Any]:
+    commit, tag = clean_commit(root, name), PREFIX + name.removeprefix(PREFIX)
+    branch = git(root, "symbolic-ref", "--quiet", "--short", "HEAD").stdout.strip()
+    if not branch:
+        raise Refused("HEAD is on no branch. Run: git switch -c NAME")
+    remotes = git(root, "remote").stdout.split()
+    # A clone's `origin` is usually the kit's own repository, so a remote named aicrowd comes first.
+    remote = remote or ("aicrowd" if "aicrowd" in remotes else "origin")
+    if remote not in remotes:
+        raise Refused(
+            f"There is no git remote `{remote}`. Add it (git remote add {remote} URL), "
+            "or choose one with --remote."
+        )
+    listing = git(root, "ls-remote", "--tags", "--", remote)
+    if listing.returncode:
+        raise Failed(f"The remote `{remote}` cannot be reached:\n{listing.stderr.strip()}")
+    for line in (listing.stdout + git(root, "show-ref", "--tags", "--dereference").stdout).splitlines():
+        target, reference = line.split()
+        used = reference.removeprefix("refs/tags/").removesuffix("^{}")
+        if used == tag:
+            raise Refused(f"The tag {tag} is already used. Choose another name.")
+        if target == commit and used.startswith(PREFIX):
+            raise Refused(
+                f"This commit is already submitted as {used}, and would not be evaluated again. "
+                "Commit a change."
+            )
+    require_valid(root)
+
+    if not dry_run:
+        made = git(root, "tag", "--annotate", "--message", tag, tag, commit)
+        if made.returncode:
+            raise Failed(f"git could not make the tag:\n{made.stderr.strip()}")
+        try:
+            pushed = git(
+                root,
+                "push",
+                "--atomic",
+                "--no-follow-tags",
+                "--",
+                remote,
+                f"refs/heads/{branch}",
+                f"refs/tags/{tag}",
+            )
+            if pushed.returncode:
+                raise Failed(
+                    f"The push failed, so nothing is submitted and no tag is left:\n{pushed.stderr.strip()}"
+                )
+        except BaseException:
+            git(root, "tag", "--delete", tag)
+            raise
+    return {"tag": tag, "commit": commit, "branch": branch, "remote": remote, "submitted": not dry_run}

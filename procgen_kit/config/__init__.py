@@ -1,0 +1,1 @@
+"""An experiment file becomes a checked `Experiment`. Nothing here imports torch."""

@@ -1,0 +1,83 @@
+"""Facts about the 16 games, and their options."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from procgen_kit.settings import setting
+
+GameName = Literal[
+    "bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot",
+    "heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot",
+]  # fmt: skip
+Mode = Literal["easy", "hard", "extreme", "memory", "exploration"]
+MAX_LEVEL = 2**31 - 2
+NUM_ACTIONS = 15
+NOOP = 4
+FRAME_SHAPE = (64, 64, 3)
+FRAMES_PER_SECOND = 15
+
+
+class Game(NamedTuple):
+    easy: tuple[float, float]  # the competition's blind and maximum returns
+    hard: tuple[float, float]
+    extra_modes: tuple[Mode, ...]
+    actions: tuple[int, ...]  # one of each set of actions that do the same
+
+
+_MOVES = tuple(range(9))
+_JUMPS = (1, 2, 4, 5, 7, 8)
+_GRID = (1, 3, 4, 5, 7)
+_SLIDES = (1, 4, 7, 9)
+GAMES: dict[str, Game] = {
+    "bigfish": Game((1, 40), (0, 40), (), _MOVES),
+    "bossfight": Game((0.5, 13), (0.5, 13), (), (*_MOVES, 9)),
+    "caveflyer": Game((3.5, 12), (2, 13.4), ("memory", "exploration"), (*_MOVES, 9)),
+    "chaser": Game((0.5, 13), (0.5, 14.2), ("extreme",), _MOVES),
+    "climber": Game((2, 12.6), (1, 12.6), ("exploration",), _JUMPS),
+    "coinrun": Game((5, 10), (5, 10), ("exploration",), _MOVES),
+    "dodgeball": Game((1.5, 19), (1.5, 19), ("extreme", "memory"), (*_MOVES, 9)),
+    "fruitbot": Game((-1.5, 32.4), (-0.5, 27.2), (), _SLIDES),
+    "heist": Game((3.5, 10), (2, 10), ("memory", "exploration"), _MOVES),
+    "jumper": Game((1, 10), (1, 10), ("memory", "exploration"), _JUMPS),
+    "leaper": Game((1.5, 10), (1.5, 10), ("extreme", "exploration"), _GRID),
+    "maze": Game((5, 10), (4, 10), ("memory", "exploration"), _GRID),
+    "miner": Game((1.5, 13), (1.5, 20), ("memory",), _GRID),
+    "ninja": Game((3.5, 10), (2, 10), ("exploration",), (*_JUMPS, 9, 10, 11, 12)),
+    "plunder": Game((4.5, 30), (3, 30), (), _SLIDES),
+    "starpilot": Game((2.5, 64), (1.5, 35), ("extreme",), (*_MOVES, 9, 10)),
+}
+
+
+def normalize(game: str, mode: str, value: float) -> float | None:
+    """The competition's score for a return: 0 is a blind policy, 1 the maximum. Not clipped."""
+    if game not in GAMES or mode not in ("easy", "hard"):
+        return None
+    blind, best = getattr(GAMES[game], mode)
+    return float((value - blind) / (best - blind))
+
+
+@dataclass
+class EnvConfig:
+    env_name: GameName = setting("coinrun", "The game.")
+    distribution_mode: Mode = setting("easy", "Every game has `easy` and `hard`.")
+    num_levels: int = setting(0, "Levels to draw from. 0: all of them.", ge=0, le=MAX_LEVEL)
+    start_level: int = setting(0, "The first of `num_levels` levels.", ge=0, le=MAX_LEVEL)
+    center_agent: bool = setting(True, "The view follows the agent.")
+    paint_vel_info: bool = setting(False, "Paints the agent's velocity into a corner.")
+    use_backgrounds: bool = setting(True, "`false` leaves the background black.")
+    use_generated_assets: bool = setting(False, "Random sprites in place of the drawn ones.")
+    use_monochrome_assets: bool = setting(False, "Plain rectangles in place of sprites.")
+    restrict_themes: bool = setting(False, "Uses one theme of sprites only.")
+
+    def conflicts(self) -> list[tuple[str, str, str]]:
+        modes = ("easy", "hard", *GAMES[self.env_name].extra_modes)
+        found = []
+        if self.distribution_mode not in modes:
+            problem = f"{self.env_name} has no {self.distribution_mode} mode"
+            found.append(("distribution_mode", problem, f"Use one of: {', '.join(modes)}."))
+        if self.distribution_mode == "exploration" and (self.num_levels or self.start_level):
+            problem = "exploration mode has one fixed level"
+            found.append(("distribution_mode", problem, "Set num_levels and start_level to 0."))
+        if self.start_level + self.num_levels > MAX_LEVEL + 1:
+            found.append(("num_levels", f"the last level is {MAX_LEVEL}", "Lower start_level."))
+        return found

@@ -1,0 +1,135 @@
+"""The keys under `config:` that every agent has. An agent's own `Config` extends them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from procgen_kit.settings import setting
+
+Auto = Literal["auto"]
+Schedule = list[tuple[int, float]]
+Precision = Literal["float32", "bfloat16", "float16"]
+
+
+@dataclass
+class ModelConfig:
+    custom_model: str = setting("impala_cnn", "A file in `models/`, or `package.module:Class`.")
+    custom_model_config: dict[str, Any] = setting({}, "Keyword arguments of the model's class.")
+    use_lstm: bool = setting(False, "Puts an LSTM between a shipped model's features and its heads.")
+    lstm_cell_size: int = setting(256, "The LSTM's width.", ge=1)
+    lstm_use_prev_action_reward: bool = setting(False, "Also gives the LSTM the last action and reward.")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments of the model's class."""
+        lstm = {key: getattr(self, key) for key in ("lstm_cell_size", "lstm_use_prev_action_reward")}
+        return {**(lstm if self.use_lstm else {}), **self.custom_model_config}
+
+
+@dataclass
+class Augment:
+    translate: int = setting(0, "Shifts each frame by up to this many pixels.", ge=0, le=32)
+    cutout: int = setting(0, "Paints a box of up to this size in a random colour.", ge=0, le=64)
+
+
+@dataclass
+class Config:
+    seed: int | None = setting(0, "Seeds weights, levels and actions. `null` draws one.", ge=0)
+    env_config: dict[str, Any] = setting({}, "The game's options, or those of a custom `env`.")
+    model: ModelConfig = setting(ModelConfig(), "The network.")
+    wrappers: list[Any] = setting([], "Vector wrappers, innermost first.")
+    augment: Augment = setting(Augment(), "Changes frames at random on the learner's device.")
+    evaluation_temperature: float = setting(
+        1.0, "Divides the logits at rollout. 0 takes the best action.", ge=0
+    )
+    evaluation_interval: int | None = setting(
+        None, "Updates between scorings on unseen levels during training. `null` or 0: none.", ge=0
+    )
+    evaluation_num_episodes: int = setting(64, "Episodes in each of those scorings.", ge=1, le=1_000_000)
+    initial_weights: str | None = setting(None, "A run or a checkpoint whose weights a new run starts from.")
+
+    rollout_fragment_length: int = setting(32, "Agent steps in one unroll.", ge=1)
+    train_batch_size: int = setting(512, "Agent steps in one update: whole unrolls.", ge=1)
+    num_sgd_iter: int = setting(1, "Passes over each batch.", ge=1)
+    sgd_minibatch_size: int | None = setting(
+        None, "Steps in one optimiser step. It must divide the batch. `null`: the batch.", ge=1
+    )
+    max_policy_lag: int = setting(
+        1, "1 lets a GPU or workers play during an update. 0 keeps every batch on-policy.", ge=0, le=1
+    )
+    gamma: float = setting(0.99, "Discount for each agent step.", ge=0, le=1)
+    lambda_: float = setting(0.95, "Decay of the return's trace.", key="lambda", ge=0, le=1)
+    optimizer: Literal["adam", "muon"] = setting(
+        "adam", "`muon` is used for hidden layers, and Adam for the rest."
+    )
+    lr: float = setting(5e-4, "The learning rate.", ge=0)
+    lr_schedule: Schedule | None = setting(
+        None, "`[[game step, rate], ...]`, joined by straight lines. It replaces `lr`."
+    )
+    weight_decay: float = setting(0.0, "Each step shrinks the weights by this times the rate.", ge=0)
+    entropy_coeff: float = setting(0.01, "Weight of the entropy bonus.", ge=0)
+    entropy_coeff_schedule: Schedule | None = setting(None, "Like `lr_schedule`.")
+    vf_loss_coeff: float = setting(0.5, "Weight of half the squared value error.", ge=0)
+    grad_clip: float | None = setting(0.5, "Largest global norm of the mean gradient.", gt=0)
+    normalize_rewards: bool = setting(
+        False, "Divides rewards by the running deviation of the discounted return."
+    )
+
+    num_workers: int | Auto = setting("auto", "Runner processes. 0 samples in the learner's process.", ge=0)
+    num_envs_per_worker: int | Auto = setting("auto", "Envs of each runner.", ge=1)
+    num_gpus: float | Auto = setting("auto", "The learner's share of a GPU. 0: the CPU.", ge=0)
+    num_gpus_per_worker: float | Auto = setting("auto", "Each runner's share of a GPU.", ge=0)
+    learner_threads: int | Auto = setting("auto", "Threads that run the learner's model.", ge=1)
+    worker_threads: int | Auto = setting("auto", "Threads that run a runner's model.", ge=1)
+    env_threads: int | Auto = setting("auto", "EnvPool threads for each acting thread.", ge=1)
+    chunk_size: int | None = setting(
+        None,
+        "Frames in one forward pass of an update. `null`: what fits a CPU's cache, or 2048 on a GPU.",
+        ge=1,
+    )
+    precision: Precision | Auto = setting(
+        "auto", "`float32`, `bfloat16` or `float16`, for the model's passes."
+    )
+    cuda_graphs: bool | Auto = setting("auto", "Launches each pass on a GPU as one recorded graph.")
+    torch_compile: bool | Auto = setting("auto", "Runs the learner's passes through `torch.compile`.")
+    deterministic: bool = setting(False, "Makes one seed give the same weights on a GPU too. It is slower.")
+    stall_timeout_s: float = setting(120.0, "Fails a run that makes no progress this long.", ge=1)
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.sgd_minibatch_size or self.train_batch_size
+
+    def nearest_minibatch(self, batch: int, whole_unrolls: bool) -> int:
+        unit = self.rollout_fragment_length if whole_unrolls else 1
+        small = [n for n in range(1, math.isqrt(batch // unit) + 1) if batch // unit % n == 0]
+        sizes = [size for n in small for size in (unit * n, batch // n)]
+        return min(sizes, key=lambda size: abs(math.log(size / self.minibatch_size)))
+
+    def sizes_that_fit(self, whole_unrolls: bool) -> str:
+        """The fix for a batch or a minibatch that does not divide evenly."""
+        unroll = self.rollout_fragment_length
+        batch = max(1, round(self.train_batch_size / unroll)) * unroll
+        sizes = {"train_batch_size": batch} if batch != self.train_batch_size else {}
+        if self.sgd_minibatch_size and self.nearest_minibatch(batch, whole_unrolls) != self.minibatch_size:
+            sizes["sgd_minibatch_size"] = self.nearest_minibatch(batch, whole_unrolls)
+        return f"Use {' and '.join(f'`{key}: {size}`' for key, size in sizes.items())}."
+
+    def conflicts(self) -> list[tuple[str, str, str]]:
+        """`(key, problem, fix)` for values that are valid alone but not together."""
+        batch, unroll = self.train_batch_size, self.rollout_fragment_length
+        found = []
+        if batch % unroll:
+            problem = f"{batch} is no multiple of rollout_fragment_length ({unroll})"
+            found.append(("train_batch_size", problem, self.sizes_that_fit(whole_unrolls=True)))
+        elif batch % self.minibatch_size:
+            problem = f"{self.minibatch_size} does not divide train_batch_size ({batch})"
+            found.append(("sgd_minibatch_size", problem, self.sizes_that_fit(whole_unrolls=True)))
+        for key in ("lr_schedule", "entropy_coeff_schedule"):
+            points = getattr(self, key)
+            if points is None:
+                continue
+            steps = [step for step, _ in points]
+            if not points or steps != sorted(set(steps)) or min(map(min, points)) < 0:
+                problem = "needs rising steps, and no negative number"
+                found.append((key, problem, "Write it like [[0, 5e-4], [8000000, 0]]."))
+        return found

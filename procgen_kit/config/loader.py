@@ -1,0 +1,183 @@
+"""From a file and `--set` options to a checked experiment, or to every problem in them at once."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from procgen_kit.config.checking import Checker, as_data, keys_of
+from procgen_kit.config.games import EnvConfig
+from procgen_kit.config.keys import Config
+from procgen_kit.config.legacy import drop_legacy_keys, legacy_names
+from procgen_kit.config.names import Names
+from procgen_kit.config.reader import Document, parse_yaml, read_yaml
+from procgen_kit.config.schema import PROCGEN, Experiment
+from procgen_kit.errors import Problem, Refused
+
+
+@dataclass
+class Draft:
+    """An experiment as written, not yet checked."""
+
+    name: str
+    document: Document
+
+    @classmethod
+    def read(cls, path: Path) -> "Draft":
+        return cls.of(read_yaml(path))
+
+    @classmethod
+    def of(cls, document: Document) -> "Draft":
+        data = document.data if isinstance(document.data, dict) else {}
+        names = [name for name in data if name not in document.templates]
+        if len(names) == 1 and isinstance(data[names[0]], dict) and names != ["config"]:
+            return cls(names[0], document.below(names[0]))
+        if len(names) > 1 and not {"run", "config", "stop"} & set(names):
+            message, fix = f"holds several experiments: {', '.join(names)}", "Keep one in each file."
+        else:
+            message, fix = "holds no named experiment", "Start with `my-run:`, and indent the rest."
+        raise Refused([Problem("experiment-invalid", document.source, message, fix, 1)])
+
+    def with_values(self, overrides: Mapping[str, Any]) -> "Draft":
+        """A copy with dotted keys set. A number in a key picks an item of a list."""
+        document = copy.deepcopy(self.document)
+        for dotted, value in overrides.items():
+            keys: list[Any] = dotted.split(".")
+            node = document.data
+            for depth, key in enumerate(keys):
+                if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+                    key = keys[depth] = int(key)
+                elif not isinstance(node, dict):
+                    above = ".".join(map(str, keys[:depth]))
+                    raise Refused(f"--set {dotted}: {above} has no key `{key}`. Set {above} whole.")
+                if depth == len(keys) - 1:
+                    node[key] = copy.deepcopy(value)
+                elif isinstance(node, dict) and node.get(key) is None:
+                    node[key] = {}
+                node = node[key]
+            document.overridden.add(tuple(keys))
+        return Draft(self.name, document)
+
+    def check(self) -> tuple[Experiment, list[str]]:
+        """The experiment, and notices about it."""
+        experiment, problems, notices = self.examine()
+        if problems:
+            raise Refused(problems)
+        return experiment, notices
+
+    def examine(self, static_root: Path | None = None) -> tuple[Experiment, list[Problem], list[str]]:
+        """Like `check`, but goes on with defaults. With `static_root`, no code of the user's is imported."""
+        checker = Checker(copy.deepcopy(self.document))
+        names = Names(checker, static_root)
+        body = drop_legacy_keys(checker.document.data, "experiment", (), checker)
+        given = checker.mapping(body.pop("config", None), ("config",))
+        experiment = checker.build(Experiment, body, (), legacy_names("experiment"))
+        experiment.name = self.name
+        experiment.config = config = _build_config(experiment, given, checker, names)
+
+        if experiment.env == "stacked_procgen_env":
+            experiment.env = PROCGEN
+            config.wrappers.insert(0, {"frame_stack": {"frames": 4}})
+        names.env(experiment.env)
+        if experiment.env == PROCGEN:
+            config.env_config = _check_game(config.env_config, checker)
+        names.model(config.model)
+        config.wrappers = names.wrappers(config.wrappers)
+        if experiment.stop.timesteps_total < experiment.batch_game_steps:
+            message = f"is less than one batch ({experiment.batch_game_steps} game steps)"
+            checker.error(("stop", "timesteps_total"), message, "Raise it, or lower train_batch_size.")
+        if checker.ignored:
+            ignored = ", ".join(sorted(set(checker.ignored)))
+            checker.notices.append(f"These keys have no effect here, and are ignored: {ignored}.")
+        return experiment, sorted(checker.problems, key=lambda p: p.line or 0), checker.notices
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not all(key.strip().split(".")):
+            raise Refused(f"--set {assignment}: write KEY=VALUE, such as --set config.lr=1e-4.")
+        overrides[key.strip()] = parse_yaml(text, f"--set {key}").data
+    return overrides
+
+
+def _build_config(experiment: Experiment, given: dict[str, Any], checker: Checker, names: Names) -> Config:
+    agent = names.agent(experiment.run)
+    settings: type[Config] = agent.Config if agent else Config
+    declared = {key.name for key in keys_of(settings)}
+    if names.static:
+        ignored: Iterable[str] = ["model"] if experiment.run.lower() == "randompolicy" else []
+    else:
+        ignored = agent.ignored_keys if agent else []
+    for key in set(ignored) & set(given):
+        value = given.pop(key)
+        if value != as_data(settings()).get(key):
+            checker.ignored += [f"{key}.{k}" for k in value] if isinstance(value, dict) else [key]
+    if agent is None:
+        # Without the agent's Config, a key can only be told from a typo by looking at the source.
+        plausible = names.agent_words() if names.static and ":" not in experiment.run else set(given)
+        given = {k: v for k, v in given.items() if k in declared or k not in plausible}
+    given = drop_legacy_keys(given, "config", ("config",), checker, declared)
+    if isinstance(given.get("model"), dict):
+        given["model"] = drop_legacy_keys(given["model"], "model", ("config", "model"), checker)
+    _fit_default_minibatch(settings, given, checker)
+    config = checker.build(settings, given, ("config",), legacy_names("config"))
+    _settle_schedules(config, settings(), checker)
+    return config
+
+
+def _fit_default_minibatch(settings: type[Config], given: dict[str, Any], checker: Checker) -> None:
+    """A size that the user never chose is no reason to refuse the batch that they did choose."""
+    config = Checker(Document("")).build(settings, given, ())
+    if "sgd_minibatch_size" in given or not config.sgd_minibatch_size:
+        return
+    batch = config.train_batch_size
+    if batch % config.minibatch_size and not batch % config.rollout_fragment_length:
+        given["sgd_minibatch_size"] = size = config.nearest_minibatch(batch, whole_unrolls=True)
+        checker.notices.append(
+            f"The default sgd_minibatch_size of {config.minibatch_size} does not divide the batch of "
+            f"{batch}, so it is {size}."
+        )
+
+
+def _settle_schedules(config: Config, defaults: Config, checker: Checker) -> None:
+    """A schedule replaces its constant, unless only the constant comes from `--set`."""
+    overridden = {keys[1] for keys in checker.document.overridden if keys[0] == "config" and keys[1:]}
+    for constant in ("lr", "entropy_coeff"):
+        schedule = f"{constant}_schedule"
+        if getattr(config, schedule) is None:
+            continue
+        if constant in overridden and schedule not in overridden:
+            setattr(config, schedule, None)
+            checker.notices.append(f"The `{constant}` that you set replaces the file's `{schedule}`.")
+        elif getattr(config, constant) != getattr(defaults, constant):
+            checker.notices.append(f"`{constant}` has no effect beside `{schedule}`. Remove one of them.")
+
+
+def _check_game(given: dict[str, Any], checker: Checker) -> dict[str, Any]:
+    keys = ("config", "env_config")
+    game = checker.build(EnvConfig, drop_legacy_keys(given, "env_config", keys, checker), keys)
+    if game.start_level and not game.num_levels:
+        checker.notices.append("start_level has no effect while num_levels is 0, which means all levels.")
+    return dict(as_data(game))
+
+
+def with_conditions(experiment: Experiment, conditions: Mapping[str, Any]) -> Experiment:
+    """A stored experiment, to be scored in another game's options or at another temperature."""
+    if not conditions:
+        return experiment
+    allowed = ("config.env_config", "config.evaluation_temperature", "config.stall_timeout_s")
+    for key in conditions:
+        if ".".join(key.split(".")[:2]) not in allowed:
+            raise Refused(
+                f"--set {key}: a trained policy cannot change that. Set config.evaluation_temperature, or "
+                "a key below config.env_config, such as config.env_config.distribution_mode=hard."
+            )
+    checker = Checker(Draft.of(Document("--set", experiment.to_data())).with_values(conditions).document)
+    config = checker.build(type(experiment.config), checker.document.data["config"], ("config",))
+    if experiment.env == PROCGEN:
+        config.env_config = _check_game(config.env_config, checker)
+    checker.raise_problems()
+    return experiment.with_config(**vars(config))

@@ -1,0 +1,117 @@
+"""Checks the names by which an experiment refers to code: agent, env, model and wrappers."""
+
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+from procgen_kit import project
+from procgen_kit.config.checking import Checker
+from procgen_kit.config.keys import ModelConfig
+from procgen_kit.config.reader import Keys
+from procgen_kit.config.schema import PROCGEN
+from procgen_kit.errors import describe, suggest
+
+MODEL_ALIASES = {"impala_cnn_tf": "impala_cnn", "impala_cnn_torch": "impala_cnn"}
+WRAPPERS = {
+    "frame_stack": "procgen_kit.envs.wrappers:FrameStack",
+    "frame_difference": "procgen_kit.envs.wrappers:FrameDifference",
+    "action_repeat": "procgen_kit.envs.wrappers:ActionRepeat",
+    "merge_actions": "procgen_kit.envs.wrappers:MergeActions",
+}
+_TARGET = re.compile(r"\w+(\.\w+)*:\w+")
+
+
+class Names:
+    """With `static_root`, it only looks for files there, and imports none of the user's code."""
+
+    def __init__(self, checker: Checker, static_root: Path | None) -> None:
+        self.checker, self.static = checker, static_root is not None
+        self.roots = [static_root] if static_root else project.code_roots()
+
+    def agent(self, name: str) -> Any:
+        target = project.agent_target(name, self.roots)
+        known = project.module_names("agents", self.roots)
+        if ":" not in name and target.removeprefix("agents.").partition(":")[0] not in known:
+            fix = (
+                f"{suggest(name, known)} To add it, "
+                f"write agents/{name.lower()}/__init__.py (docs/extending.md)."
+            )
+            self.checker.error(("run",), f"unknown algorithm `{name}`", fix)
+            return None
+        return self.load(target, ("run",), "procgen_kit.learning.agent:Agent")
+
+    def agent_words(self) -> set[str]:
+        """Every word in `agents/`. A key that is none of them is no agent's key."""
+        files = [file for root in self.roots for file in (root / "agents").rglob("*.py")]
+        return {word for file in files for word in re.findall(r"\w+", file.read_text(errors="replace"))}
+
+    def env(self, name: str) -> None:
+        if ":" in name:
+            self.load(name, ("env",), None)
+        elif name != PROCGEN:
+            fix = (
+                f"Use {PROCGEN} with `wrappers`. To add an env, write a function that makes a "
+                "gymnasium VectorEnv, and name it as package.module:function (docs/extending.md)."
+            )
+            self.checker.error(("env",), f"unknown env `{name}`", fix)
+
+    def model(self, model: ModelConfig) -> None:
+        keys = ("config", "model", "custom_model")
+        known = project.module_names("models", self.roots)
+        if model.custom_model not in known:
+            model.custom_model = MODEL_ALIASES.get(model.custom_model, model.custom_model)
+        name = model.custom_model
+        if ":" not in name and name not in known:
+            fix = f"{suggest(name, known)} To add it, write a class Model in models/{name}.py."
+            self.checker.error(keys, f"unknown model `{name}`", fix)
+        elif found := self.load(project.model_target(name), keys, "torch.nn:Module"):
+            options = (*keys[:2], "custom_model_config")
+            model.custom_model_config = self.checker.arguments(found, model.custom_model_config, options, 2)
+            if model.use_lstm and "lstm_cell_size" not in inspect.signature(found).parameters:
+                fix = "Remove it, use a shipped model, or give yours the options of models/small_cnn.py."
+                self.checker.error((*keys[:2], "use_lstm"), f"the model `{name}` has no LSTM option", fix)
+
+    def wrappers(self, given: list[Any]) -> list[dict[str, dict[str, Any]]]:
+        checked = []
+        for index, entry in enumerate(given):
+            keys: Keys = ("config", "wrappers", index)
+            entry = {entry: None} if isinstance(entry, str) else entry
+            if not isinstance(entry, dict) or len(entry) != 1:
+                self.checker.error(keys, "is not one wrapper", "Write `- frame_stack: {frames: 2}`.")
+                continue
+            ((name, options),) = entry.items()
+            if ":" not in name and name not in WRAPPERS:
+                fix = f"{suggest(name, WRAPPERS)} Name your own as package.module:Class."
+                self.checker.error(keys, f"unknown wrapper `{name}`", fix)
+                continue
+            if name in WRAPPERS:
+                found = project.import_target(WRAPPERS[name])
+            else:
+                found = self.load(name, keys, "gymnasium.vector:VectorEnv")
+            before = len(self.checker.problems)
+            options = self.checker.mapping(options, (*keys, name))
+            if found:
+                options = self.checker.arguments(found, options, (*keys, name), 1)
+            if len(self.checker.problems) == before:
+                checked.append({name: options})
+        return checked
+
+    def load(self, target: str, keys: Keys, base: str | None) -> Any:
+        """The class (a subclass of `base`) or function, or None if it is bad or was not imported."""
+        if not _TARGET.fullmatch(target):
+            self.checker.error(keys, f"`{target}` is no name", "Write package.module:Name.")
+            return None
+        if self.static:
+            return None
+        try:
+            found = project.import_target(target)
+        except Exception as error:
+            self.checker.error(
+                keys, f"cannot load {target}: {describe(error)}", "Correct the name or the code."
+            )
+            return None
+        if base and not (isinstance(found, type) and issubclass(found, project.import_target(base))):
+            self.checker.error(keys, f"{target} is the wrong kind of class", f"Derive it from {base}.")
+            return None
+        return found

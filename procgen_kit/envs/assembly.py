@@ -1,0 +1,87 @@
+"""Puts an experiment's envs together: the game, then the kit's bookkeeping, then the wrappers."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from procgen_kit.config.names import WRAPPERS
+from procgen_kit.config.schema import PROCGEN, Experiment
+from procgen_kit.envs.procgen import make_envs
+from procgen_kit.envs.wrappers import Step
+from procgen_kit.errors import Refused
+from procgen_kit.project import import_target
+
+
+def make_base(
+    experiment: Experiment, num_envs: int, seed: int, threads: int = 1, **options: Any
+) -> VectorEnv:
+    """The experiment's envs without wrappers. `options` replace those of its `env_config`."""
+    env_config = {**experiment.config.env_config, **options}
+    if experiment.env == PROCGEN:
+        return make_envs(env_config, num_envs, seed, threads=threads)
+    seed %= 2**31 - num_envs
+    envs = import_target(experiment.env)(env_config, num_envs, seed)
+    if not isinstance(envs, VectorEnv) or envs.num_envs != num_envs:
+        raise Refused(f"env: {experiment.env} must return a gymnasium VectorEnv of num_envs envs.")
+    return _CustomEnvs(envs, seed)
+
+
+def wrap(envs: VectorEnv, wrappers: list[dict[str, dict[str, Any]]]) -> VectorEnv:
+    if wrappers:
+        envs = _NoResetsToHandle(envs)
+    for entry in wrappers:
+        ((name, options),) = entry.items()
+        if name not in WRAPPERS:
+            envs = import_target(name)(envs, **options)
+            continue
+        try:
+            envs = import_target(WRAPPERS[name])(envs, **options)
+        except ValueError as error:
+            raise Refused(f"config.wrappers: {name}: {error}.") from None
+    observations, actions = envs.single_observation_space, envs.single_action_space
+    if not isinstance(observations, spaces.Box) or not isinstance(actions, spaces.Discrete) or actions.start:
+        raise Refused(
+            f"The envs have {observations} observations and {actions} actions. "
+            "Add a wrapper that makes them Box, and Discrete from 0."
+        )
+    return envs
+
+
+class _NoResetsToHandle(VectorWrapper):
+    """Gymnasium's observation wrappers refuse same-step resets, which need nothing from them."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env)
+        self.metadata = {**env.metadata, "autoreset_mode": AutoresetMode.DISABLED}
+
+
+class _CustomEnvs(VectorWrapper):
+    """Seeds a user's envs, and makes the step that ends an episode return the next one's first frame.
+
+    Where single envs cannot be reset, the end is reported one step late instead, with the env's own
+    reset. That step earns nothing and its action has no effect, so returns and values stay right.
+    """
+
+    def __init__(self, env: VectorEnv, seed: int) -> None:
+        super().__init__(env)
+        self.first_seed: int | None = seed
+        mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.SAME_STEP))
+        takes_mask = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self.ends_late = mode == AutoresetMode.NEXT_STEP and not takes_mask
+        self.resets_by_hand = mode != AutoresetMode.SAME_STEP and not self.ends_late
+        self.ending = np.zeros((2, env.num_envs), bool)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        seed, self.first_seed = self.first_seed if seed is None else seed, None
+        self.ending[:] = False
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: Any) -> Step:
+        obs, rewards, terminated, truncated, info = self.env.step(actions)
+        if self.ends_late:
+            (terminated, truncated), self.ending = self.ending, np.stack([terminated, truncated])
+        elif self.resets_by_hand and np.any(ended := terminated | truncated):
+            obs, _ = self.env.reset(options={"reset_mask": ended})
+        return obs, rewards, terminated, truncated, info

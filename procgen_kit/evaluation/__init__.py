@@ -1,1 +1,0 @@
-"""Scores policies, locally and through Docker."""

@@ -1,1 +1,0 @@
-"""Reads and checks experiment files, and fits them to the machine."""

@@ -1,0 +1,140 @@
+"""Decides which folder a run belongs in, and whether it continues what is there."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from procgen_kit import project
+from procgen_kit.config.loader import Draft
+from procgen_kit.config.reader import Document
+from procgen_kit.config.schema import DEVICE_KEYS, LAYOUT_KEYS, Experiment, flatten
+from procgen_kit.errors import Refused
+from procgen_kit.files import read_json, write_atomic, write_json
+
+RECORD = "run.json"  # the experiment as it was asked for, and as it was resolved
+SUMMARY = "summary.json"
+SCORE, CLIP = "rollout.json", "clip.mp4"  # of the largest rollout of the newest weights
+_OWN_FILES = ("experiment.yaml", SUMMARY, "progress.csv", "checkpoints")
+_MAY_CHANGE = {f"config.{key}" for key in (*LAYOUT_KEYS, *DEVICE_KEYS)}
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^\w=+-]+", "-", text).strip("-")[:60] or "run"
+
+
+def is_finished(run: Path) -> bool:
+    return (read_json(run / SUMMARY) or {}).get("stop_reason") in ("steps", "time")
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def by_step(checkpoints: Path) -> list[Path]:
+    """Newest first, by the number in the name: times change when a folder is copied."""
+    found = [path for path in checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=step_of, reverse=True)
+
+
+def current_score(run: Path) -> dict[str, Any] | None:
+    """The run's stored rollout, unless training has gone on since."""
+    score, newest = read_json(run / SCORE), by_step(run / "checkpoints")
+    return score if score and (not newest or Path(score["checkpoint"]).name == newest[0].name) else None
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The run in a folder, or else those below it."""
+    if (folder / RECORD).exists():
+        return [folder]
+    return sorted(path.parent for path in folder.rglob(RECORD))
+
+
+def latest_run() -> Path:
+    outputs = project.outputs()
+    runs = [run for run in (outputs, *outputs.glob("*")) if (run / "checkpoints").is_dir()]
+    if not runs:
+        raise Refused(f"There is no checkpoint in {outputs}. Train first, or name a run's folder.")
+    return max(runs, key=lambda run: (run / "checkpoints").stat().st_mtime_ns)
+
+
+def asked_of(run: Path) -> dict[str, Any] | None:
+    """The experiment that a run was asked for, with the defaults of any keys that are newer than it."""
+    record = read_json(run / RECORD)
+    if record is None:
+        return None
+    try:
+        return Draft.of(Document(RECORD, record["asked"])).check()[0].to_data()
+    except Refused:  # its code is gone
+        return dict(record["asked"])
+
+
+def is_run_of(run: Path, asked: Experiment) -> bool:
+    """`auto` for one of the device's keys matches whatever the run had."""
+    before = asked_of(run) or {}
+    free = {key: "auto" for key in DEVICE_KEYS if getattr(asked.config, key) == "auto"}
+    return {
+        name: {**body, "config": body["config"] | free} for name, body in before.items()
+    } == asked.to_data()
+
+
+def choose(asked: Experiment, fresh: bool) -> Path:
+    """The newest run of this very experiment if it is unfinished, or else a new folder."""
+    stem = f"{slug(asked.name)}-{slug(asked.game)}"
+    for run in [] if fresh else numbered(stem):
+        if is_run_of(run, asked):
+            if not is_finished(run):
+                return run
+            break
+    return new_folder(stem)
+
+
+def numbered(stem: str) -> list[Path]:
+    """The folders `stem-NNN` in the outputs, newest first."""
+    found = [p for p in project.outputs().glob("*") if re.fullmatch(rf"{re.escape(stem)}-\d+", p.name)]
+    return sorted(found, key=lambda path: int(path.name.rpartition("-")[2]), reverse=True)
+
+
+def new_folder(stem: str) -> Path:
+    number = max((int(path.name.rpartition("-")[2]) for path in numbered(stem)), default=0)
+    while True:
+        number += 1
+        folder = project.outputs() / f"{stem}-{number:03d}"
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise Refused(f"Cannot make {folder}: {error.strerror}. Use --output.") from None
+        return folder
+
+
+def check_continues(run: Path, asked: Experiment, fresh: bool) -> dict[str, Any] | None:
+    """The settings that the run in this folder has used, if there is one and `asked` continues it."""
+    record = read_json(run / RECORD)
+    if record is None:
+        if taken := [name for name in _OWN_FILES if (run / name).exists()]:
+            raise Refused(f"{run} holds {taken[0]}, but no readable {RECORD}. Choose another --output.")
+        return None
+    if fresh:
+        raise Refused(f"{run} holds a run, and --fresh deletes nothing. Choose another --output.")
+    before, used, now = (
+        flatten(*data.values()) for data in (asked_of(run) or {}, record["resolved"], asked.to_data())
+    )
+    changes = []
+    for key in sorted(set(before) | set(now)):
+        old, new = before.get(key), now.get(key)
+        is_larger_budget = key.startswith("stop.") and (new or float("inf")) >= (old or float("inf"))
+        if new not in (old, used.get(key, old)) and key not in _MAY_CHANGE and not is_larger_budget:
+            changes.append(f"  {key}: {old!r} -> {new!r}")
+    if changes:
+        raise Refused(
+            f"{run} holds a run of another experiment:\n" + "\n".join(changes) + "\n"
+            "Only a larger budget, or another worker layout or precision, continues a run. "
+            "Choose another --output."
+        )
+    return used
+
+
+def record(run: Path, asked: Experiment, resolved: Experiment) -> None:
+    write_json(run / RECORD, {"asked": asked.to_data(), "resolved": resolved.to_data()})
+    write_atomic(run / "experiment.yaml", resolved.to_yaml())

@@ -1,0 +1,1 @@
+"""Plays a trained policy, and says how well it did."""

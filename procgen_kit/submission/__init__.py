@@ -1,1 +1,0 @@
-"""Checks, builds and sends a submission."""
