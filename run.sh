@@ -19,34 +19,50 @@ refuse() {
   exit 2
 }
 
+version_of() {
+  "$1" -c 'import sys; v = sys.version_info[:2]; print("%d.%d" % v); sys.exit(not (3, 11) <= v <= (3, 14))' 2>/dev/null
+}
+
+# $PYTHON, or else the oldest suitable one: pins that are made with it fit the later ones too.
 find_python() {
-  local candidate
-  for candidate in ${PYTHON:-} python3.11 python3 python "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.11*/bin/python \
-    "$HOME"/.local/share/uv/python/cpython-3.11*/bin/python3.11; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11))' 2>/dev/null; then
+  local candidate found
+  if [[ -n ${PYTHON:-} ]]; then
+    found=$(version_of "$PYTHON") ||
+      refuse "PYTHON=$PYTHON is ${found:+Python }${found:-no Python that runs}, and the pins need 3.11 to 3.14. Name another, or unset it."
+    echo "$PYTHON"
+    return
+  fi
+  for candidate in python3.1{1..4} python3 python "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[1-4]*/bin/python \
+    "$HOME"/.local/share/uv/python/cpython-3.1[1-4]*/bin/python3; do
+    if version_of "$candidate" >/dev/null; then
       echo "$candidate"
       return
     fi
   done
-  refuse "the pins need Python 3.11. Install it (uv python install 3.11), or set PYTHON to its path."
+  refuse "the pins need Python 3.11 to 3.14. Install one (uv python install 3.11), or set PYTHON to its path."
 }
 
+# The system's Qt, or else its wheel, which needs no root. The package manager is the last resort.
 install_qt() {
-  "$python" -c 'import ctypes; ctypes.CDLL("libQt5Gui.so.5")' 2>/dev/null && return
+  local problem
+  problem=$("$python" "$root/procgen_kit/qt.py" 2>&1) && return
+  if [[ $(uname -m) == x86_64 ]] && "$python" -m pip install --quiet --disable-pip-version-check -r "$root/requirements-qt.txt"; then
+    problem=$("$python" "$root/procgen_kit/qt.py" 2>&1) && return
+  fi
   local install="apt-get update && apt-get install -y --no-install-recommends libqt5gui5"
   if command -v dnf >/dev/null; then
     install="dnf install -y qt5-qtbase-gui"
   elif command -v pacman >/dev/null; then
     install="pacman -S --noconfirm qt5-base"
   fi
-  echo "Procgen draws with Qt 5, which is missing."
+  echo "$problem"
   if [[ $(id -u) == 0 ]]; then
     DEBIAN_FRONTEND=noninteractive sh -c "$install" && return
   elif command -v sudo >/dev/null && { [[ -t 0 ]] || sudo -n true 2>/dev/null; }; then
     sudo sh -c "$install" && return
   fi
   # doctor reports it with the rest.
-  [[ $command == doctor ]] || refuse "install it with: sudo sh -c '$install'"
+  [[ $command == doctor ]] || refuse "mend that, or have Qt installed with: sudo sh -c '$install'"
 }
 
 # Installs each requirements file that has changed since it was last installed.
@@ -55,7 +71,11 @@ set_up() {
   exec 9<"$root/run.sh" && flock 9 # one set-up at a time
   if ! "$python" -c 'import importlib.util as u; assert u.find_spec("pip")' 2>/dev/null; then
     base=$(find_python)
-    "$base" -m venv --clear "$root/.venv" || refuse "cannot make .venv. On Debian, install python3.11-venv."
+    "$base" -m venv --clear "$root/.venv" || refuse "cannot make .venv. On Debian, install python3-venv."
+  elif [[ -n ${PYTHON:-} ]]; then
+    base=$(find_python)
+    [[ $(version_of "$base") == "$(version_of "$python")" ]] ||
+      refuse "PYTHON is $(version_of "$base"), and .venv was made with $(version_of "$python"). Delete .venv, or unset PYTHON."
   fi
   for file in "$@"; do
     cmp -s "$root/$file" "$root/.venv/$file" || { stale+=("$file") && flags+=(-r "$root/$file"); }
@@ -81,7 +101,8 @@ else
   case $command in
     test)
       [[ -d $root/tests ]] || refuse "this repository has no tests/. Check it with: ./run.sh validate"
-      set_up requirements.txt requirements-server.txt requirements-dev.txt
+      set_up requirements{,-server,-wandb,-mlflow,-dev}.txt
+      [[ $(uname -m) != x86_64 ]] || set_up requirements-qt.txt
       ;;
     serve) set_up requirements.txt requirements-server.txt ;;
     pin) python=$(find_python) ;;
@@ -98,7 +119,7 @@ case $command in
     "$python" -m ruff check
     "$python" -m ruff format --check
     "$python" -m mypy
-    exec "$python" -m pytest "$@"
+    exec "$python" -m pytest --numprocesses 2 --dist loadgroup "$@"
     ;;
   pin) exec "$python" "$root/procgen_kit/repin.py" "$root" "${@:2}" ;;
   --train | --rollout)

@@ -8,12 +8,12 @@ from pathlib import Path
 from benchmarks.harness import EXPERIMENT, print_ratio
 from procgen_kit import load_policy, make_envs
 from procgen_kit.competition.evaluate import RECORD, evaluate
-from procgen_kit.scoring.referee import Referee, play, stream_seed
 from procgen_kit.competition.rounds import Round
-from procgen_kit.files import read_json, write_json
-from procgen_kit.project import DEFAULT_EXPERIMENT
 from procgen_kit.competition.scaffold import write_repository
 from procgen_kit.competition.tree import Tree
+from procgen_kit.files import read_json, write_json
+from procgen_kit.project import DEFAULT_EXPERIMENT
+from procgen_kit.scoring.referee import Referee, play, stream_seed
 
 GAME, EPISODES, SEED, ROUNDS = "starpilot", 192, 0, 3
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.harness import EXPERIMENT, kit, print_ratio, run
+from procgen_kit.cluster.algorithm import ProcgenAlgorithm
+from procgen_kit.cluster.session import ray_scope
 from procgen_kit.config.loader import Draft
 from procgen_kit.machine import this_machine, usable_cpus
-from procgen_kit.cluster.algorithm import ProcgenAlgorithm
 from procgen_kit.training.plan import make_plan
-from procgen_kit.cluster.session import ray_scope
 
 Pair = tuple[float, float]
 NEAR_FREE = {"custom_model": "benchmarks.near_free:Model", "custom_model_config": None}

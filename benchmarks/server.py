@@ -17,8 +17,8 @@ from statistics import median
 import requests
 
 from benchmarks.harness import ROOT, print_ratio
-from procgen_kit.server.store import Store
 from procgen_kit.competition.tree import Tree
+from procgen_kit.server.store import Store
 
 UPLOADS, SUBMISSIONS_PER_TEAM = 50, 20
 

@@ -4,25 +4,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from procgen_kit.api import train
     from procgen_kit.cluster.algorithm import ProcgenAlgorithm
     from procgen_kit.config.keys import Config
     from procgen_kit.envs.procgen import make_envs
+    from procgen_kit.errors import Failed, Refused
     from procgen_kit.learning.agent import Agent, Batch
     from procgen_kit.scoring.policy import load_policy
     from procgen_kit.settings import setting
 
-__version__ = "1.0.0"
-__all__ = ["Agent", "Batch", "Config", "ProcgenAlgorithm", "load_policy", "make_envs", "setting"]
+__version__ = "1.1.0"
+__all__ = [
+    "Agent",
+    "Batch",
+    "Config",
+    "Failed",
+    "ProcgenAlgorithm",
+    "Refused",
+    "load_policy",
+    "make_envs",
+    "setting",
+    "train",
+]
 
 # Imported on first use: torch, EnvPool and Ray each take seconds, and few callers need all three.
 _HOMES = {
     "Agent": "learning.agent",
     "Batch": "learning.agent",
     "Config": "config.keys",
+    "Failed": "errors",
     "ProcgenAlgorithm": "cluster.algorithm",
+    "Refused": "errors",
     "load_policy": "scoring.policy",
     "make_envs": "envs.procgen",
     "setting": "settings",
+    "train": "api",
 }
 
 

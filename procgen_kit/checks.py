@@ -30,10 +30,13 @@ class Finding:
 
 def python() -> Finding:
     message = f"Python {platform.python_version()}."
-    if sys.version_info[:2] == (3, 11):
+    if (3, 11) <= sys.version_info[:2] <= (3, 14):
         return Finding("python", "ok", message)
     return Finding(
-        "python", "warning", f"{message} The pins are for 3.11.", "Start through ./run.sh, which finds it."
+        "python",
+        "warning",
+        f"{message} The pins are for 3.11 to 3.14.",
+        "Start through ./run.sh, which finds one.",
     )
 
 

@@ -1,21 +1,19 @@
 """Every check of the machine, with those that only some commands need."""
 
-from procgen_kit import checks
+from procgen_kit import checks, qt
 from procgen_kit.checks import Finding
 from procgen_kit.competition.image import connect
-from procgen_kit.envs.procgen import QT_FIX, has_qt
 from procgen_kit.errors import Refused
 
 
 def examine() -> list[Finding]:
-    first = [checks.python(), checks.pins(), qt(), checks.cpus(), checks.openmp()]
+    first = [checks.python(), checks.pins(), drawing(), checks.cpus(), checks.openmp()]
     return [*first, checks.shared_memory(), checks.memory(), checks.disk(), checks.gpu(), docker()]
 
 
-def qt() -> Finding:
-    if has_qt():
-        return Finding("qt", "ok", "Qt 5 is installed.")
-    return Finding("qt", "error", "Procgen draws with Qt 5, which is missing.", f"Run: {QT_FIX}")
+def drawing() -> Finding:
+    problem = qt.load()
+    return Finding("qt", "error", *problem) if problem else Finding("qt", "ok", "Qt 5 loads.")
 
 
 def docker() -> Finding:

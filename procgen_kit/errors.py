@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -48,18 +50,25 @@ def describe(error: BaseException) -> str:
     """The cause of a failure, with the frames of the user's own code where there are any."""
     if isinstance(error, Failed | Refused):
         return str(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
         return f"The disk is full ({error}). Free some space, then repeat the command."
     frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, OSError) and error.filename and not _users_own(frames):
+        return f"Cannot use {error.filename}: {error.strerror}. Check that path and its permissions."
     cause = "".join(traceback.format_exception_only(error)).rstrip()
+    if isinstance(error, SyntaxError) or (isinstance(error, ImportError) and not _users_own(frames)):
+        return cause
     return f"{cause}\n{format_frames(frames)}".rstrip()
 
 
 def format_frames(frames: list[traceback.FrameSummary]) -> str:
+    return "".join(traceback.format_list(_users_own(frames) or frames[-8:]))
+
+
+def _users_own(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     libraries = (str(Path(__file__).parent), str(Path(traceback.__file__).parent), "<")
-    own = [
+    return [
         frame
         for frame in frames
         if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename
     ]
-    return "".join(traceback.format_list(own or frames[-8:]))

@@ -72,11 +72,17 @@ def agent_target(name: str, roots: list[Path]) -> str:
     if ":" in name:
         return name
     known = {found.replace("_", "").lower(): found for found in module_names("agents", roots)}
-    return f"agents.{known.get(name.replace('_', '').lower(), name)}:Agent"
+    own = as_module(name).lower()
+    return f"agents.{known.get(own.replace('_', ''), own)}:Agent"
+
+
+def as_module(name: str) -> str:
+    """The file name for a name from 2020 such as `custom/MyTrainer`."""
+    return re.sub(r"\W", "_", name)
 
 
 def model_target(name: str) -> str:
-    return name if ":" in name else f"models.{name}:Model"
+    return name if ":" in name else f"models.{as_module(name)}:Model"
 
 
 def import_target(target: str) -> Any:
@@ -84,5 +90,6 @@ def import_target(target: str) -> Any:
     for root in reversed(code_roots()):
         if str(root) not in sys.path:
             sys.path.insert(0, str(root))
+    importlib.invalidate_caches()  # in a notebook, the file may be newer than this process
     module, _, name = target.partition(":")
     return getattr(importlib.import_module(module), name)

@@ -149,7 +149,7 @@ def test_the_container_is_locked_down(evaluated):
         "head -c 3000000 /dev/zero | tr '\\0' x; echo the end"
     )
     log = evaluated(probe, cpus=1)["log"]
-    assert f"uid={containers.container_user()[0]} nets=lo\n" in log
+    assert f"uid={containers.folder_owner()[0]} nets=lo\n" in log
     for line in ("CapBnd:\t0000000000000000", "NoNewPrivs:\t1", "Read-only file system", "pids=2048", "1536"):
         assert line in log
     assert f"has 1 {3 * 2**30}" in log

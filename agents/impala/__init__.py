@@ -11,18 +11,22 @@ from procgen_kit import Batch, setting
 
 @dataclass
 class Config(procgen_kit.Config):
-    vtrace_clip_rho_threshold: float = setting(1.0, "Largest importance weight in targets.", gt=0)
-    vtrace_clip_pg_rho_threshold: float = setting(1.0, "The same in advantages.", gt=0)
+    vtrace_clip_rho_threshold: float = setting(1.0, "Largest importance weight in value targets.", gt=0)
+    vtrace_clip_pg_rho_threshold: float = setting(1.0, "Largest importance weight in advantages.", gt=0)
     clip_param: float | None = setting(
         None, "Trains on shuffled steps with a surrogate clipped to 1 ± this.", gt=0
     )
 
+    @property
+    def needs_whole_unrolls(self) -> bool:
+        return self.clip_param is None or self.model.use_lstm
+
     def conflicts(self) -> list[tuple[str, str, str]]:
         found = super().conflicts()
         splits_unrolls = (self.sgd_minibatch_size or 0) % self.rollout_fragment_length
-        if splits_unrolls and (self.clip_param is None or self.model.use_lstm):
+        if splits_unrolls and self.needs_whole_unrolls and not found:
             problem = f"splits an unroll, which {'an LSTM' if self.model.use_lstm else 'V-trace'} needs whole"
-            found.append(("sgd_minibatch_size", problem, self.sizes_that_fit(whole_unrolls=True)))
+            found.append(("sgd_minibatch_size", problem, self.sizes_that_fit()))
         return found
 
 

@@ -34,6 +34,10 @@ token = typer.Typer(help="Give and end teams' tokens for the server.", no_args_i
 token.command()(command(server.add))
 token.command()(command(server.revoke))
 app.add_typer(token, name="token")
+admin = typer.Typer(help="Run an event on the server, also while it is serving.", no_args_is_help=True)
+for action in (server.retry, server.cancel, server.hide, server.export, server.final):
+    admin.command()(command(action))
+app.add_typer(admin, name="admin")
 
 
 def main() -> None:

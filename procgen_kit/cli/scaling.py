@@ -81,13 +81,16 @@ def sweep(
         str, typer.Option(metavar="A,B", help="Games, or `all`. Default: the experiment's.")
     ] = "",
     seeds: Annotated[int, typer.Option(min=1, help="Seeds for each, from the experiment's own upward.")] = 1,
+    samples: Annotated[
+        int | None, typer.Option(min=1, help="Draws from the uniform, loguniform and choice ranges.")
+    ] = None,
     assignments: Assignments = None,
     episodes: Annotated[int, typer.Option(min=1, help="Episodes that score each trial.")] = 100,
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a folder in outputs/.")] = None,
     ray_address: RayAddress = None,
     as_json: Json = False,
 ) -> None:
-    """Train and score games x seeds x grid_search values. Repeating the command resumes it."""
+    """Train and score games x seeds x grid values x samples. Repeating the command resumes it."""
     from procgen_kit.cli.display import number
     from procgen_kit.cluster.grid import expand
     from procgen_kit.config.games import GAMES
@@ -100,7 +103,7 @@ def sweep(
         f"--games: unknown game `{name}`. {suggest(name, GAMES)}" for name in names if name not in GAMES
     ]:
         raise Refused("\n".join(unknown))
-    trials, notices = expand(read_draft(path, assignments), names, seeds)
+    trials, notices = expand(read_draft(path, assignments), names, seeds, samples)
     for notice in notices:
         err.print(notice)
     from procgen_kit.cluster.sweep import sweep

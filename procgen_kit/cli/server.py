@@ -1,22 +1,34 @@
-"""serve, token and status."""
+"""serve, token, admin and status."""
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from procgen_kit import project
-from procgen_kit.cli.output import Json, err, finish, interrupt_on_signals, out
-from procgen_kit.cli.submission import follow_submission
+from procgen_kit.cli.output import Json, err, finish, interrupt_on_signals, interval, out, print_table
+from procgen_kit.cli.submission import echo, follow_submission
 from procgen_kit.errors import Refused
 
+if TYPE_CHECKING:
+    from procgen_kit.server.store import Store
+
+Id = Annotated[int, typer.Argument(metavar="ID", min=1, max=2**62)]
 Data = Annotated[Path | None, typer.Option(metavar="DIR", help="The server's data. Default: server-data/.")]
 Team = Annotated[str, typer.Argument(metavar="TEAM")]
 
 
 def _folder(data: Path | None) -> Path:
     return data or project.code_roots()[0] / "server-data"
+
+
+def _existing(data: Path | None) -> "Store":
+    from procgen_kit.server.store import Store
+
+    if not (_folder(data) / "server.db").is_file():
+        raise Refused(f"There is no server data at {_folder(data)}. Check --data.")
+    return Store(_folder(data))
 
 
 def serve(
@@ -27,6 +39,7 @@ def serve(
         str | None, typer.Option("--round", metavar="NAME or FILE", help="Default: the last one, or smoke.")
     ] = None,
     per_day: Annotated[int, typer.Option(min=1, help="Submissions of one team in 24 hours.")] = 50,
+    jobs: Annotated[int, typer.Option(min=1, help="Evaluations that run side by side.")] = 1,
 ) -> None:
     """Run an evaluation server with a leaderboard."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
@@ -37,7 +50,7 @@ def serve(
     from procgen_kit.server.app import serve
 
     interrupt_on_signals()
-    serve(_folder(data), host, port, round_name, per_day)
+    serve(_folder(data), host, port, round_name, per_day, jobs)
 
 
 def add(team: Team, data: Data = None, as_json: Json = False) -> None:
@@ -53,17 +66,73 @@ def add(team: Team, data: Data = None, as_json: Json = False) -> None:
 
 def revoke(team: Team, data: Data = None, as_json: Json = False) -> None:
     """End a team's token. Its submissions stay."""
-    from procgen_kit.server.store import Store
-
-    if not _folder(data).is_dir():
-        raise Refused(f"There is no server data at {_folder(data)}. Check --data.")
-    Store(_folder(data)).revoke_token(team)
+    _existing(data).revoke_token(team)
     out.print(f"The token of {team} is revoked.")
     finish({"team": team, "revoked": True})
 
 
+def retry(submission: Id, data: Data = None, as_json: Json = False) -> None:
+    """Queue a failed or cancelled submission again."""
+    _existing(data).retry(submission)
+    out.print(f"Submission {submission} is queued again.")
+    finish({"id": submission, "status": "queued"})
+
+
+def cancel(submission: Id, data: Data = None, as_json: Json = False) -> None:
+    """End a queued or running submission."""
+    _existing(data).cancel(submission)
+    out.print(f"Submission {submission} is cancelled. `admin retry` would queue it again.")
+    finish({"id": submission, "status": "failed"})
+
+
+def hide(
+    submission: Id,
+    undo: Annotated[bool, typer.Option("--undo", help="Show it again.")] = False,
+    data: Data = None,
+    as_json: Json = False,
+) -> None:
+    """Take a submission off the rankings, and off the pages of all but its own team."""
+    _existing(data).hide(submission, not undo)
+    out.print(f"Submission {submission} is {'shown again' if undo else 'hidden'}.")
+    finish({"id": submission, "hidden": not undo})
+
+
+def export(
+    file: Annotated[Path, typer.Argument(metavar="FILE")], data: Data = None, as_json: Json = False
+) -> None:
+    """Write every team and submission, with each game's score, as CSV."""
+    from procgen_kit.server import admin
+
+    rows = admin.export(_existing(data), file)
+    out.print(f"Wrote {rows} row(s) to {file}.")
+    finish({"output": str(file), "rows": rows})
+
+
+def final(data: Data = None, as_json: Json = False) -> None:
+    """Score each team's best submission on new secret levels, and publish that ranking."""
+    from procgen_kit.server import admin
+
+    interrupt_on_signals()
+    ranking = admin.final(_existing(data), echo)
+    rows = [
+        [
+            str(row["rank"] or "-"),
+            row["team"],
+            str(row["id"]),
+            interval(row, "score", 3) if row["rank"] else "failed",
+        ]
+        for row in ranking
+    ]
+    print_table(["rank", "team", "submission", "final score"], rows)
+    failed = any(row["rank"] is None for row in ranking)
+    out.print(
+        "The final ranking is published." + " Repeat the command to try the failed ones again." * failed
+    )
+    finish({"final": ranking}, int(failed))
+
+
 def status(
-    submission: Annotated[int, typer.Argument(metavar="ID", min=1)],
+    submission: Id,
     server: Annotated[str, typer.Option(metavar="URL", help="The server's address.")],
     follow: Annotated[bool, typer.Option("--follow", help="Wait for the score.")] = False,
     as_json: Json = False,

@@ -48,10 +48,11 @@ def load(path: Path | None, assignments: list[str] | None) -> "Experiment":
 
 
 def run_training(experiment: "Experiment", output: Path | None, **options: Any) -> dict[str, Any]:
-    from procgen_kit.cli.display import live_progress, print_summary
+    from procgen_kit.cli.display import print_summary
     from procgen_kit.launch import train
+    from procgen_kit.training.progress_bar import live_progress
 
-    with live_progress(experiment.stop) as show:
+    with live_progress(experiment.stop, err) as show:
         summary = train(experiment, output, on_report=show, **options)
     print_summary(summary)
     return summary
@@ -62,16 +63,17 @@ def quickstart(output: RunOutput = None, assignments: Assignments = None, as_jso
     from procgen_kit.cli.display import print_score
     from procgen_kit.report.plots import scored_curve
     from procgen_kit.report.runs import curve_of
+    from procgen_kit.runs.progress import read_rows
     from procgen_kit.scoring.rollout import rollout
 
     summary = run_training(load(Path("experiments/quickstart.yaml"), assignments), output)
-    if summary["stop_reason"] not in ("steps", "time"):
+    if summary["stop_reason"] in ("interrupted", "failed"):
         return finish(summary, int(summary["stop_reason"] == "failed"))
     run = Path(summary["run"])
     curve, video = run / "curve.png", run / "video.gif"
     err.print("Scoring it on 500 fresh levels...")
     result = rollout(run, episodes=500, video=video)
-    curve.write_bytes(scored_curve(curve_of(run), result))
+    curve.write_bytes(scored_curve(curve_of(rows := read_rows(run)), result, curve_of(rows, "test_return")))
     print_score(result)
     out.print(f"Learning curve: {curve}\nVideo: {video}")
     finish({**summary, "rollout": result, "curve": str(curve), "video": str(video)})
@@ -145,8 +147,17 @@ def rollout(
 
 
 def report(
-    paths: Annotated[list[Path], typer.Argument(metavar="RUN_OR_DIR...", help="Runs, or folders of them.")],
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[RUN_OR_DIR]...", help="Runs, or folders of them. Default: outputs/."),
+    ] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: outputs/report.html.")] = None,
+    figures: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Also write each plot as PDF and SVG, and each table as CSV and LaTeX."
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write one self-contained HTML page about runs or sweeps."""
@@ -155,8 +166,10 @@ def report(
     output = output or project.outputs() / "report.html"
     if output.is_dir() or (output.exists() and output.suffix.lower() not in (".html", ".htm")):
         raise Refused(f"--output {output}: it exists, and is no HTML page. Give a name that ends in .html.")
-    result = write_report(paths, output)
+    result = write_report(paths or [project.outputs()], output, figures)
     out.print(f"Report on {result['runs']} run(s): {output}")
+    if figures:
+        out.print(f"{len(result['figures'])} files of figures and tables: {figures}")
     finish(result)
 
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import requests
 
-from procgen_kit.competition.submit import clean_commit, require_valid
+from procgen_kit.competition.submit import checked_name, clean_commit, require_valid
 from procgen_kit.competition.tree import Tree
 from procgen_kit.errors import Failed, Refused
 
@@ -38,10 +38,12 @@ class Client:
             log.warning("Your token travels unencrypted to %s. Ask for an https address.", parts.hostname)
 
     def submit(self, root: Path, name: str, dry_run: bool) -> dict[str, Any]:
-        commit = clean_commit(root, name)
+        name, commit = checked_name(name, "submission"), clean_commit(root)
         if not self.token:
             raise Refused(f"Set {TOKEN_VARIABLE} to the token that the organisers gave your team.")
         health = self._call("GET", "health").json()
+        if health.get("closed"):
+            raise Refused(health["closed"])
         with tempfile.TemporaryFile() as archive:
             tree = Tree.of_checkout(root)
             tree.write_archive(tree.sent(), archive, compressed=True)
@@ -90,7 +92,7 @@ class Client:
             )
         except requests.RequestException as error:
             raise Unreachable(f"{self.url} does not answer ({type(error).__name__}).") from None
-        if response.status_code >= 500:
+        if response.status_code >= 500 and response.status_code != 507:
             raise Unreachable(f"{self.url} answers with the error {response.status_code}.")
         is_json = response.headers.get("content-type", "").startswith("application/json")
         if response.status_code >= 300 or not (is_json or route.endswith("/log")):

@@ -2,12 +2,13 @@
 
 import codecs
 import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import docker
 from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
+from procgen_kit.competition.engine import Slot
 from procgen_kit.errors import Failed
 
 OWNER_LABEL = "procgen-kit.owner"
@@ -22,6 +24,7 @@ IMAGE_USER = 1001
 MAX_LOG_CHARACTERS = 1_000_000
 MAX_PROCESSES = 2048  # threads count too, and Ray has many
 MAX_FILES_WRITTEN = 100_000
+CAUSE_LINES = 8
 _TAIL_CHARACTERS = 20_000
 
 
@@ -32,11 +35,17 @@ class Limits:
     memory: int = 2**30
     disk: int = 2**30
     gpu: bool = False
+    slot: Slot = field(default_factory=Slot)
 
 
-def container_user() -> tuple[int, int]:
-    """Never root. Otherwise the caller, who can then delete what the container wrote."""
+def folder_owner() -> tuple[int, int]:
+    """Who owns what containers write: never root, and otherwise the caller, who can then delete it."""
     return (os.getuid(), os.getgid()) if os.getuid() else (IMAGE_USER, IMAGE_USER)
+
+
+def container_user(client: Any) -> tuple[int, int]:
+    """The same user, as a container sees it. A rootless engine shows its own user as 0."""
+    return (0, 0) if "name=rootless" in (client.info().get("SecurityOptions") or []) else folder_owner()
 
 
 def remove_leftovers(client: Any, owner: str) -> None:
@@ -72,13 +81,15 @@ class Sandbox:
         # An image's VOLUME would be a writable folder that no limit covers.
         volumes = client.images.get(image).attrs["Config"].get("Volumes") or {}
         scratch = {path: "size=64m" for path in volumes if path not in {mount["Target"] for mount in mounts}}
+        gpu = {"count": 1} if limits.slot.gpu is None else {"device_ids": [str(limits.slot.gpu)]}
         self.container: Any = None
         self._create = partial(
             client.containers.create,
             image,
             entrypoint=command,
             working_dir="/home/aicrowd",
-            user="{}:{}".format(*container_user()),
+            user="{}:{}".format(*container_user(client)),
+            userns_mode="host",  # or an engine that remaps ids could not write the folders
             environment={"HOME": "/tmp", "USER": "aicrowd", "PYTHONUNBUFFERED": "1", **(environment or {})},
             labels={OWNER_LABEL: owner},
             init=True,
@@ -92,12 +103,13 @@ class Sandbox:
             tmpfs={**scratch, "/tmp": f"exec,mode=1777,size={limits.memory // 2}"},
             shm_size=limits.memory // 2,
             nano_cpus=limits.cpus * 10**9,
+            cpuset_cpus=",".join(map(str, limits.slot.cores or [])) or None,
             mem_limit=limits.memory,
             memswap_limit=limits.memory,
             pids_limit=MAX_PROCESSES,
             ulimits=[Ulimit(name="core", soft=0, hard=0)],
             log_config=LogConfig(type="none"),
-            device_requests=[DeviceRequest(count=1, capabilities=[["gpu"]])] if limits.gpu else [],
+            device_requests=[DeviceRequest(capabilities=[["gpu"]], **gpu)] if limits.gpu else [],
         )
 
     def __enter__(self) -> "Sandbox":
@@ -142,8 +154,7 @@ class Sandbox:
             )
             raise Failed(f"It {how}. The limit is {self.limits.memory / 2**30:.3g} GiB.")
         if state["ExitCode"]:
-            last = "\n".join(self.tail.strip().splitlines()[-15:])[-3000:]
-            raise Failed(f"It ended with exit status {state['ExitCode']}:\n{last}")
+            raise Failed(f"It ended with exit status {state['ExitCode']}:\n{_cause(self.tail)}")
         return False
 
     def wait(self) -> None:
@@ -162,6 +173,14 @@ class Sandbox:
                 total += len(text)
         if (cut := total - MAX_LOG_CHARACTERS) > 0:
             self.log(f"\n[The log is too long. It ends:]\n{self.tail[-cut:]}")
+
+
+def _cause(log: str) -> str:
+    """The kit's own account of a failure, without its advice to a user at the keyboard, or else the log's end."""
+    if told := re.findall(r"(?ms)^Training failed\. (.*?)(?:^The checkpoint |^Nothing was saved|\Z)", log):
+        first, *rest = told[-1].strip().splitlines()
+        return "\n".join([first, *rest[-(CAUSE_LINES - 1) :]])[:2000]
+    return "\n".join(log.strip().splitlines()[-CAUSE_LINES:])[-2000:]
 
 
 def _remove(container: Any) -> None:

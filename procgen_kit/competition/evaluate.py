@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.competition import bridge, image, untrusted
-from procgen_kit.competition.containers import Limits, Sandbox, container_user, remove_leftovers
+from procgen_kit.competition.containers import Limits, Sandbox, folder_owner, remove_leftovers
+from procgen_kit.competition.engine import USABLE_MEMORY, Slot, has_gpu
 from procgen_kit.competition.rounds import ROUND_VARIABLE, Round
 from procgen_kit.competition.static import check_static
 from procgen_kit.competition.tree import Tree
@@ -28,6 +29,7 @@ from procgen_kit.scoring.statistics import Estimate, weighted_interval
 from procgen_kit.scoring.video import write_video
 
 RECORD, LOG = "evaluation.json", "log.txt"
+TRAINED, RESULT = "trained.json", "result.json"  # in a game's folder, once it has got that far
 CURVE_POINTS = 200
 MAX_BUILD_LOG = 2_000_000
 
@@ -50,8 +52,14 @@ def evaluate(
     tag: str | None = None,
     echo: Callable[[str], None] = lambda text: None,
     on_phase: Callable[[str, str | None], None] = lambda phase, game: None,
+    slot: Slot | None = None,
+    weights: Path | None = None,
+    failed_tag: str | None = None,
 ) -> dict[str, Any]:
-    """The result, scored or failed. Games that `output` already holds a result for are not run again."""
+    """The result, scored or failed. Games that `output` already holds a result for are not run again.
+
+    A game is not trained if the earlier evaluation in `weights` still has its checkpoint.
+    """
     require_qt()
     with image.connect() as client, locked(output, "Wait for it, or choose another --output."):
         current = identity(tree, round_, seed)
@@ -75,8 +83,8 @@ def evaluate(
                 file.write(text)
                 echo(text)
 
-            evaluation = _Evaluation(client, round_, seed, output, log, on_phase)
-            result = evaluation.run(tree, tag or image.default_tag(tree))
+            evaluation = _Evaluation(client, round_, seed, output, log, on_phase, slot or Slot(), weights)
+            result = evaluation.run(tree, tag or image.default_tag(tree), failed_tag)
         result = {
             "identity": current,
             "round": round_.name,
@@ -106,6 +114,8 @@ class _Evaluation:
         output: Path,
         log: Callable[[str], None],
         on_phase: Callable[[str, str | None], None],
+        slot: Slot,
+        weights: Path | None,
     ) -> None:
         self.client, self.round, self.seed, self.output = client, round_, seed, output
         self.log, self.on_phase, self.owner = log, on_phase, owner_of(output)
@@ -113,11 +123,12 @@ class _Evaluation:
         self.game: str | None = None
         self.image = ""
         engine = client.info()
-        self.cpus = min(round_.cpus, engine["NCPU"])
-        self.memory = int(min(round_.memory_gb * 2**30, 0.9 * engine["MemTotal"]))
-        self.gpu = round_.gpu and ("nvidia" in engine.get("Runtimes", {}) or Path("/dev/nvidiactl").exists())
+        self.slot, self.weights = slot, weights
+        self.cpus = min(round_.cpus, len(slot.cores or range(engine["NCPU"])))
+        self.memory = int(min(round_.memory_gb * 2**30, USABLE_MEMORY * engine["MemTotal"]))
+        self.gpu = has_gpu(client, round_)
 
-    def run(self, tree: Tree, tag: str) -> dict[str, Any]:
+    def run(self, tree: Tree, tag: str, failed_tag: str | None) -> dict[str, Any]:
         games: dict[str, dict[str, Any]] = {}
         remove_leftovers(self.client, self.owner)
         if (self.cpus, self.gpu) != (self.round.cpus, self.round.gpu) or self.memory < int(
@@ -138,7 +149,7 @@ class _Evaluation:
             if errors:
                 raise Failed("\n".join(map(str, errors[:50])))
             self.enter("build")
-            options = image.BuildOptions(seconds=self.round.build_time_s)
+            options = image.BuildOptions(seconds=self.round.build_time_s, failed_tag=failed_tag)
             self.image = image.build(self.client, tree, tag, options, self.owner, self.build_log())
             for game in self.round.games:
                 games[game] = self.finished(game) or self.play(game)
@@ -165,7 +176,7 @@ class _Evaluation:
         return log
 
     def finished(self, game: str) -> dict[str, Any] | None:
-        result = read_json(self.output / game / "result.json")
+        result = read_json(self.output / game / RESULT)
         if result:
             self.log(f"== {game} is finished already\n")
             del result["format_version"]
@@ -175,8 +186,12 @@ class _Evaluation:
         folder = self.output / game
         outputs = folder / "outputs"  # the only folder that a container can write
         outputs.mkdir(parents=True, exist_ok=True)
-        os.chown(outputs, *container_user())
-        if not read_json(folder / "trained.json"):
+        os.chown(outputs, *folder_owner())
+        if self.weights and untrusted.find_run(self.weights / game / "outputs"):
+            outputs = self.weights / game / "outputs"
+        elif not read_json(folder / TRAINED):
+            if self.weights:
+                self.log(f"The weights for {game} are no longer stored, so it is trained again.\n")
             self.enter("train", game)
             overrides = {ROUND_VARIABLE: json.dumps(self.round.overrides(game))}
             with self.sandbox(
@@ -187,11 +202,11 @@ class _Evaluation:
         if run is None:
             self.phase, self.game = "train", game
             raise Failed("Training left no checkpoint in $OUTPUTS_DIR.")
-        write_json(folder / "trained.json", {})
+        write_json(folder / TRAINED, {})
         self.enter("rollout", game)
         result = self.roll_out(game, outputs, folder)
         (folder / "curve.png").write_bytes(scored_curve(_curve(run), result))
-        write_json(folder / "result.json", result)
+        write_json(folder / RESULT, result)
         self.log(f"{game}: mean return {result['mean_return']:.2f} over {result['episodes']} episodes\n")
         return result
 
@@ -222,7 +237,9 @@ class _Evaluation:
 
     def sandbox(self, flag: str, seconds: float, environment: dict[str, str], **mounts: Any) -> Sandbox:
         disk = int(self.round.disk_gb * 2**30)
-        limits = Limits(seconds + self.round.startup_time_s, self.cpus, self.memory, disk, self.gpu)
+        limits = Limits(
+            seconds + self.round.startup_time_s, self.cpus, self.memory, disk, self.gpu, self.slot
+        )
         environment = {"AICROWD_IS_GRADING": "1", "OUTPUTS_DIR": "/outputs", **environment}
         return Sandbox(
             self.client, self.image, ["./run.sh", flag], limits, self.owner, self.log, environment, **mounts

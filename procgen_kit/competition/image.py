@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ import docker
 import requests
 
 from procgen_kit.competition.containers import Limits, Sandbox
+from procgen_kit.competition.static import buildkit_problems
 from procgen_kit.competition.tree import Tree
 from procgen_kit.errors import Failed, Refused
 from procgen_kit.files import read_text
@@ -35,6 +36,7 @@ class BuildOptions:
     network: str | None = None
     torch_flavour: str | None = None
     seconds: float = 3600
+    failed_tag: str | None = None  # names the layers of a build that fails, so that they can be removed
 
 
 @contextmanager
@@ -63,7 +65,10 @@ def build(
         "BASE_IMAGE": options.base_image or os.environ.get("PROCGEN_KIT_BASE_IMAGE"),
         "TORCH_FLAVOUR": options.torch_flavour or os.environ.get("PROCGEN_KIT_TORCH_FLAVOUR"),
     }
-    with tempfile.TemporaryFile() as context:
+    for problem in buildkit_problems(tree):
+        raise Failed(f"The image cannot be built. {problem}")
+    layers: list[str] = []
+    with tempfile.TemporaryFile() as context, _hanging_up(client):
         tree.write_archive(tree.in_image(), context)
         try:
             events = client.api.build(
@@ -75,22 +80,42 @@ def build(
                 decode=True,
                 buildargs={name: value for name, value in arguments.items() if value},
                 network_mode=options.network or os.environ.get("PROCGEN_KIT_BUILD_NETWORK"),
-                timeout=options.seconds,
+                timeout=options.seconds + 60,
             )
             for event in _until(events, options.seconds):
+                layers += re.findall(r"^ ---> ([0-9a-f]{12})$", event.get("stream", "").rstrip())
                 if "error" in event:
                     log(event["error"] + "\n")
                     raise Failed(f"The image did not build: {event['error'].strip()}")
                 log(re.sub(r"\x1b\[[0-9;]*m", "", event.get("stream", "")))
         except docker.errors.APIError as error:
             raise Failed(f"The image did not build: {error.explanation}") from None
+        except BaseException:
+            if options.failed_tag and layers:
+                with suppress(docker.errors.APIError):
+                    client.api.tag(layers[-1], *options.failed_tag.split(":"))
+            raise
     image = str(client.images.get(tag).id)
     _check_versions(client, tree, image, owner)
     return image
 
 
+@contextmanager
+def _hanging_up(client: Any) -> Iterator[None]:
+    """Ends the build's connection, even in the middle of a read. Only that stops a silent step."""
+    responses: list[requests.Response] = []
+    client.api.hooks["response"].append(lambda response, **_: responses.append(response))
+    try:
+        yield
+    finally:
+        client.api.hooks["response"].pop()
+        for response in responses:
+            with suppress(OSError, RuntimeError, ValueError):  # it has ended already
+                response.raw.shutdown()
+
+
 def _until(events: Iterator[dict[str, Any]], seconds: float) -> Iterator[dict[str, Any]]:
-    """The events, within a time limit even if the build is silent. Hanging up cancels a build."""
+    """The events, within a time limit even if the build is silent."""
     deadline = time.monotonic() + seconds
     received: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -98,8 +123,6 @@ def _until(events: Iterator[dict[str, Any]], seconds: float) -> Iterator[dict[st
         try:
             for event in events:
                 received.put(event)
-                if time.monotonic() > deadline:
-                    return
             received.put(None)
         except Exception as error:
             received.put(error)
@@ -107,7 +130,9 @@ def _until(events: Iterator[dict[str, Any]], seconds: float) -> Iterator[dict[st
     threading.Thread(target=pump, daemon=True).start()
     while True:
         try:
-            event = received.get(timeout=max(0, deadline - time.monotonic()))
+            if (left := deadline - time.monotonic()) <= 0:
+                raise queue.Empty
+            event = received.get(timeout=left)
         except queue.Empty:
             raise Failed(f"The image did not build within its time limit of {seconds:g} s.") from None
         if event is None:

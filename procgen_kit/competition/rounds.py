@@ -4,8 +4,10 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
+from zoneinfo import ZoneInfo
 
 from procgen_kit.config.checking import Checker
 from procgen_kit.config.games import GAMES, MAX_LEVEL
@@ -34,7 +36,11 @@ class Round:
     cpus: int = setting(8, "Cores of a container, if the engine has that many.", ge=1)
     memory_gb: float = setting(60.0, "Memory of a container, if the engine has that much.", ge=0.1)
     disk_gb: float = setting(50.0, "What training on one game may write.", gt=0)
-    gpu: bool = setting(False, "Gives each container one GPU, if the engine has one.")
+    gpu: bool = setting(False, "Gives each container one GPU, if the machine has one.")
+    opens: str | None = setting(
+        None, "When a server first takes uploads, such as `2027-03-01 09:00 Europe/Paris`."
+    )
+    closes: str | None = setting(None, "When it stops taking them. Both need a time zone, or an offset.")
 
     name = "round"
 
@@ -42,7 +48,28 @@ class Round:
         found = [("games", f"unknown game `{g}`", suggest(g, GAMES)) for g in self.games if g not in GAMES]
         if not self.games or not all(0 < weight < float("inf") for weight in self.games.values()):
             found.append(("games", "needs games with positive weights", "Write `games: {coinrun: 1}`."))
+        times = {key: parse_time(text) for key in ("opens", "closes") if (text := getattr(self, key))}
+        fix = "Write it like 2027-03-01 09:00 Europe/Paris, or 2027-03-01 09:00 +01:00."
+        found += [(key, "is no date with a time and a time zone", fix) for key in times if times[key] is None]
+        if (opens := times.get("opens")) and (closes := times.get("closes")) and closes <= opens:
+            found.append(("closes", "is not after the round's opening", "Correct one of the times."))
         return found
+
+    def shown(self, key: str) -> str:
+        """`opens` or `closes`, in the organiser's zone and in UTC."""
+        time = parse_time(getattr(self, key))
+        assert time
+        form = "%Y-%m-%d %H:%M:%S %Z" if time.second else "%Y-%m-%d %H:%M %Z"
+        return time.strftime(form) + (f" ({time.astimezone(UTC):{form}})" if time.utcoffset() else "")
+
+    def closed_reason(self) -> str | None:
+        """Why no upload is taken now, if none is."""
+        now = datetime.now(UTC)
+        if now < (parse_time(self.opens or "") or now):
+            return f"The round opens at {self.shown('opens')}."
+        if now > (parse_time(self.closes or "") or now):
+            return f"The round closed at {self.shown('closes')}."
+        return None
 
     def scoring(self) -> dict[str, Any]:
         """The keys that decide what a score means. The others are limits, which may be mended midway."""
@@ -58,6 +85,27 @@ class Round:
         }
         stop = {"timesteps_total": self.timesteps_total, "time_total_s": self.time_total_s}
         return {"config.env_config": env_config, "stop": stop}
+
+
+def parse_time(text: str) -> datetime | None:
+    """A date and a time of day, then an offset or a zone's name."""
+    found = re.fullmatch(
+        r"(\d{4}-\d\d-\d\d)[ T]+(\d?\d(?::\d\d){1,2}) *(?:(?:UTC|GMT)?([+-][\d:]+)|([A-Z][\w/+-]*))",
+        text.strip(),
+    )
+    if found is None:
+        return None
+    day, clock, offset, zone = found.groups()
+    try:
+        clock = clock.zfill(5 if clock.count(":") == 1 else 8)
+        time = datetime.fromisoformat(f"{day} {clock}{re.sub(r'^(.)(.)(?=:|$)', _padded, offset or '')}")
+        return time if offset else time.replace(tzinfo=UTC if zone in ("Z", "UTC") else ZoneInfo(zone))
+    except (ValueError, LookupError, OSError):
+        return None
+
+
+def _padded(hour: re.Match[str]) -> str:
+    return f"{hour[1]}0{hour[2]}"
 
 
 def load_round(name: str) -> Round:
@@ -83,5 +131,7 @@ def apply_round(draft: Draft, environ: Mapping[str, str]) -> Draft:
         return draft
     if (env := draft.document.data.get("env", PROCGEN)) not in (PROCGEN, "stacked_procgen_env"):
         raise Refused(f"env: a round refuses the custom env `{env}`. Use {PROCGEN}, with wrappers.")
-    # Scoring during training would show the submission levels beyond the round's training levels.
-    return draft.with_values({**json.loads(environ[ROUND_VARIABLE]), "config.evaluation_interval": None})
+    # Scoring during training would show levels beyond the round's own, and a logger has no network here.
+    return draft.with_values(
+        {**json.loads(environ[ROUND_VARIABLE]), "config.evaluation_interval": None, "config.loggers": []}
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from procgen_kit import project
 from procgen_kit.competition.tree import git
-from procgen_kit.errors import Failed, Refused
+from procgen_kit.errors import Refused
 
 
 def write_repository(target: Path) -> None:
@@ -21,7 +21,11 @@ def write_repository(target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     for name, source in {**sources, project.PACKAGE.name: project.PACKAGE}.items():
         if source.is_dir():
-            shutil.copytree(source, target / name, ignore=shutil.ignore_patterns("__pycache__", "starter"))
+            shutil.copytree(
+                source,
+                target / name,
+                ignore=shutil.ignore_patterns("__pycache__", "starter", ".ipynb_checkpoints"),
+            )
         else:
             shutil.copyfile(source, target / name)
     (target / "run.sh").chmod(0o755)
@@ -30,5 +34,4 @@ def write_repository(target: Path) -> None:
         ("add", "--all"),
         ("add", "--chmod=+x", "run.sh"),
     ):
-        if (done := git(target, *arguments)).returncode:
-            raise Failed(f"The files are written, but git failed:\n{done.stderr.strip()}")
+        git(target, *arguments)

@@ -1,17 +1,23 @@
 """The checks of a submission that run none of its code."""
 
-import ast
 import os
 import re
 import shlex
-import warnings
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from procgen_kit import project
+from procgen_kit.competition.imports import follow_imports, unpinned_imports
 from procgen_kit.competition.manifest import read_manifest
-from procgen_kit.competition.tree import MAX_FILE_BYTES, Tree
+from procgen_kit.competition.tree import (
+    MAX_ENTRIES,
+    MAX_FILE_BYTES,
+    MAX_UNPACKED_BYTES,
+    MAX_UPLOAD_BYTES,
+    Tree,
+    is_sendable,
+)
 from procgen_kit.config.checking import as_data
 from procgen_kit.config.games import EnvConfig
 from procgen_kit.config.loader import Draft
@@ -24,7 +30,8 @@ MAX_STEPS, MAX_SECONDS, MAX_WORKERS = 8_000_000, 7200, 7
 REQUIRED = ("aicrowd.json", "run.sh", "Dockerfile", "requirements.txt")
 
 
-def check_static(tree: Tree) -> list[Problem]:
+def check_static(tree: Tree, with_installed: bool = False) -> list[Problem]:
+    """`with_installed` also compares the code's imports with this machine's packages."""
     problems = list(_check_files(tree))
     needed = [name for name in REQUIRED if tree.is_plain(name)]
     for name in sorted(set(REQUIRED) - set(needed)):
@@ -33,8 +40,8 @@ def check_static(tree: Tree) -> list[Problem]:
     checks = {
         "aicrowd.json": lambda: read_manifest(tree)[1],
         "requirements.txt": lambda: _check_pins(tree),
-        "Dockerfile": lambda: _check_dockerfile(tree),
-        "run.sh": lambda: [*_check_script(tree), *_check_experiment(tree, needed)],
+        "Dockerfile": lambda: [*_check_dockerfile(tree), *buildkit_problems(tree)],
+        "run.sh": lambda: [*_check_script(tree), *_check_experiment(tree, needed, with_installed)],
     }
     for name in list(needed):
         try:
@@ -70,6 +77,43 @@ def _check_files(tree: Tree) -> Iterator[Problem]:
         elif (size := (tree.root / name).stat().st_size) > MAX_FILE_BYTES:
             message = f"has {size / 1e6:.0f} MB, and an evaluator removes files over 30 MB"
             yield Problem("file-too-large", name, message, f"Run: git rm --cached {shlex.quote(name)}")
+
+
+def check_server_limits(tree: Tree) -> Iterator[Problem]:
+    names, fix = tree.sent(), "Take files out of git with git rm --cached."
+    size = sum((tree.root / name).stat().st_size for name in names)
+    for name in names:
+        if not is_sendable(name):
+            yield Problem(
+                "server-limit", ascii(name), "has too long, too deep or an unprintable name", "Rename it."
+            )
+    if len(names) > MAX_ENTRIES or size > MAX_UNPACKED_BYTES:
+        limits = f"{MAX_ENTRIES:,} files and {MAX_UNPACKED_BYTES // 10**6} MB"
+        yield Problem(
+            "server-limit",
+            ".",
+            f"has {len(names):,} files of {size / 1e6:.0f} MB, and a server takes {limits}",
+            fix,
+        )
+    elif size > 0.9 * MAX_UPLOAD_BYTES:
+        with tempfile.TemporaryFile() as archive:
+            tree.write_archive(names, archive, compressed=True)
+            if (packed := os.fstat(archive.fileno()).st_size) > MAX_UPLOAD_BYTES:
+                message = f"packs to {packed / 1e6:.0f} MB, and a server takes {MAX_UPLOAD_BYTES // 10**6} MB"
+                yield Problem("server-limit", ".", message, fix)
+
+
+def buildkit_problems(tree: Tree) -> Iterator[Problem]:
+    """Images are built through Docker's API, which drives only the classic builder."""
+    flag = r"(?:--[\w-]+(?:=\S+)? +){0,4}(--(?:mount|network|security|chmod|link|parents|checksum)\b)"
+    heredoc = r"[^\n\"'<]*(<<-?['\"]?[A-Za-z]+)"
+    text = read_text(tree.root / "Dockerfile")
+    for found in re.finditer(rf"(?im)^[ \t]*(?:RUN|COPY|ADD)[\s\\]{{1,40}}(?:{flag}|{heredoc})", text):
+        message = f"`{found[1] or found[2]}` needs BuildKit, and images are built without it"
+        line = text.count("\n", 0, found.start()) + 1
+        yield Problem(
+            "needs-buildkit", "Dockerfile", message, "Write that step as a plain RUN or COPY.", line
+        )
 
 
 def _check_pins(tree: Tree) -> Iterator[Problem]:
@@ -112,7 +156,7 @@ def _check_script(tree: Tree) -> Iterator[Problem]:
         )
 
 
-def _check_experiment(tree: Tree, needed: list[str]) -> Iterator[Problem]:
+def _check_experiment(tree: Tree, needed: list[str], with_installed: bool) -> Iterator[Problem]:
     """Also adds the files that the experiment uses to `needed`."""
     name = experiment_path(tree)
     if name is None or name.startswith(("/", "..")) or not tree.is_plain(name):
@@ -147,7 +191,12 @@ def _check_experiment(tree: Tree, needed: list[str]) -> Iterator[Problem]:
         experiment.env,
         *(key for wrapper in experiment.config.wrappers for key in wrapper),
     ]
-    needed += _imported_files(tree, [target.partition(":")[0] for target in targets if ":" in target])
+    files, outside = follow_imports(
+        tree, name, [target.partition(":")[0] for target in targets if ":" in target]
+    )
+    needed += files
+    if with_installed and {"requirements.txt", "Dockerfile"} <= set(needed):
+        yield from unpinned_imports(tree, outside)
     needed += [
         f"procgen_kit/{file}"
         for file in ("__init__.py", "__main__.py")
@@ -191,35 +240,3 @@ def _broken_rules(experiment: Experiment) -> Iterator[tuple[str, str, str, str]]
             f"a round resets {', '.join(changed)}",
             "Remove them, to train as it will.",
         )
-
-
-def _imported_files(tree: Tree, modules: list[str]) -> set[str]:
-    """The repository's files behind these modules and all that they import, found by parsing."""
-    found: set[str] = set()
-    while modules:
-        parts = modules.pop().split(".")
-        if parts[0] == "procgen_kit" or not all(part.isidentifier() for part in parts):
-            continue
-        stems = ["/".join(parts[: length + 1]) for length in range(len(parts))]
-        for name in (stem + ending for stem in stems for ending in (".py", "/__init__.py")):
-            if name not in found and tree.is_plain(name):
-                found.add(name)
-                modules += _imports(tree.root / name, Path(name).parent.parts)
-    return found
-
-
-def _imports(path: Path, package: tuple[str, ...]) -> Iterator[str]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            nodes = ast.walk(ast.parse(read_text(path)))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):  # running it will say what is wrong
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) - node.level + 1] if node.level else ()
-            yield from (
-                ".".join(filter(None, (*base, node.module, alias.name))).removesuffix(".*")
-                for alias in node.names
-            )

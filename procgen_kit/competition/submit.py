@@ -1,23 +1,30 @@
 """Submits by pushing a tag. It never commits for the user."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.competition.tree import git
+from procgen_kit.competition.tree import git, in_repository
 from procgen_kit.competition.validate import validate
 from procgen_kit.errors import Failed, Problem, Refused
 
 PREFIX = "submission-"
-NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+TAG_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 
 
-def clean_commit(root: Path, name: str) -> str:
-    """The commit to submit, if the name is usable and nothing is left uncommitted."""
-    if not re.fullmatch(NAME_PATTERN, name) or ".." in name or name.endswith((".", ".lock")):
-        raise Refused(f"`{name}` cannot name a submission. Use up to 64 letters, digits, dots and dashes.")
-    head = git(root, "rev-parse", "--verify", "HEAD")
-    if head.returncode:
+def checked_name(text: str, kind: str) -> str:
+    """The name of a team or of an upload, as it was typed but for the spaces around its words."""
+    name = unicodedata.normalize("NFC", " ".join(text.split()))
+    if not 1 <= len(name) <= 64 or not name.replace("\u200c", "").replace("\u200d", "").isprintable():
+        raise Refused(f"{text[:100]!a} cannot name a {kind}. Use 1 to 64 printable characters.")
+    return name
+
+
+def clean_commit(root: Path) -> str:
+    """The commit to submit, if nothing is left uncommitted."""
+    head = in_repository(root) and git(root, "rev-parse", "--verify", "HEAD", may_fail=True)
+    if not head or head.returncode:
         raise Refused(f"{root} has no commit. Run: git init; git add -A; git commit")
     if Path(git(root, "rev-parse", "--show-toplevel").stdout.strip()).resolve() != root.resolve():
         raise Refused(f"{root} is a folder within another repository. Make it one of its own: git init")
@@ -36,8 +43,10 @@ def require_valid(root: Path) -> None:
 
 
 def submit_tag(root: Path, name: str, remote: str | None, dry_run: bool) -> dict[str, Any]:
-    commit, tag = clean_commit(root, name), PREFIX + name.removeprefix(PREFIX)
-    branch = git(root, "symbolic-ref", "--quiet", "--short", "HEAD").stdout.strip()
+    if not re.fullmatch(TAG_PATTERN, name) or ".." in name or name.endswith((".", ".lock")):
+        raise Refused(f"`{name}` cannot name a git tag. Use up to 64 letters, digits, dots and dashes.")
+    commit, tag = clean_commit(root), PREFIX + name.removeprefix(PREFIX)
+    branch = git(root, "symbolic-ref", "--quiet", "--short", "HEAD", may_fail=True).stdout.strip()
     if not branch:
         raise Refused("HEAD is on no branch. Run: git switch -c NAME")
     remotes = git(root, "remote").stdout.split()
@@ -48,10 +57,12 @@ def submit_tag(root: Path, name: str, remote: str | None, dry_run: bool) -> dict
             f"There is no git remote `{remote}`. Add it (git remote add {remote} URL), "
             "or choose one with --remote."
         )
-    listing = git(root, "ls-remote", "--tags", "--", remote)
+    listing = git(root, "ls-remote", "--tags", "--", remote, may_fail=True)
     if listing.returncode:
         raise Failed(f"The remote `{remote}` cannot be reached:\n{listing.stderr.strip()}")
-    for line in (listing.stdout + git(root, "show-ref", "--tags", "--dereference").stdout).splitlines():
+    for line in (
+        listing.stdout + git(root, "show-ref", "--tags", "--dereference", may_fail=True).stdout
+    ).splitlines():
         target, reference = line.split()
         used = reference.removeprefix("refs/tags/").removesuffix("^{}")
         if used == tag:
@@ -64,7 +75,7 @@ def submit_tag(root: Path, name: str, remote: str | None, dry_run: bool) -> dict
     require_valid(root)
 
     if not dry_run:
-        made = git(root, "tag", "--annotate", "--message", tag, tag, commit)
+        made = git(root, "tag", "--annotate", "--message", tag, tag, commit, may_fail=True)
         if made.returncode:
             raise Failed(f"git could not make the tag:\n{made.stderr.strip()}")
         try:
@@ -77,6 +88,7 @@ def submit_tag(root: Path, name: str, remote: str | None, dry_run: bool) -> dict
                 remote,
                 f"refs/heads/{branch}",
                 f"refs/tags/{tag}",
+                may_fail=True,
             )
             if pushed.returncode:
                 raise Failed(

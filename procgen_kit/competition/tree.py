@@ -6,22 +6,45 @@ import shutil
 import subprocess
 import tarfile
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 from procgen_kit import project
 from procgen_kit.errors import Refused
 
 MAX_FILE_BYTES = 30 * 10**6
+# What a server takes.
+MAX_UPLOAD_BYTES, MAX_UNPACKED_BYTES, MAX_ENTRIES, MAX_DEPTH = 100 * 10**6, 300 * 10**6, 5000, 16
 # Left out of a folder that is no git repository.
 _NEVER = {".git", ".venv", "outputs", "server-data", "__pycache__"}
 
 
-def git(root: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+def git(root: Path, *arguments: str, may_fail: bool = False) -> subprocess.CompletedProcess[str]:
     if not shutil.which("git"):
         raise Refused("git is not installed. Install it, then repeat the command.")
-    command = ["git", "-C", str(root), *arguments]
-    return subprocess.run(command, capture_output=True, text=True, errors="surrogateescape", check=False)
+    command, environ = ["git", "-C", str(root), *arguments], {**os.environ, "LC_ALL": "C"}
+    done = subprocess.run(
+        command, env=environ, capture_output=True, text=True, errors="surrogateescape", check=False
+    )
+    if done.returncode and not may_fail:
+        raise Refused(
+            f"git {arguments[0]} failed in {root}. Mend that, then repeat the command:\n{done.stderr.strip()}"
+        )
+    return done
+
+
+def in_repository(root: Path) -> bool:
+    """Any failure of git but "there is no repository" is refused: it says nothing of what is tracked."""
+    if (
+        "not a git repository" in git(root, "rev-parse", may_fail=True).stderr
+        and not (root / ".git").exists()
+    ):
+        return False
+    return git(root, "rev-parse").returncode == 0
+
+
+def is_sendable(name: str) -> bool:
+    return name.isprintable() and len(PurePosixPath(name).parts) <= MAX_DEPTH and len(name.encode()) <= 255
 
 
 def require_root() -> Path:
@@ -42,9 +65,9 @@ class Tree:
     @classmethod
     def of_checkout(cls, root: Path) -> "Tree":
         """The tracked files, with the content that they have now."""
-        listing = git(root, "ls-files", "--stage", "-z")
-        if listing.returncode:
+        if not in_repository(root):
             return cls.of_folder(root)
+        listing = git(root, "ls-files", "--stage", "-z")
         entries = [entry.split("\t", 1) for entry in listing.stdout.split("\0") if entry]
         files = {name: stage.startswith("100755") for stage, name in entries}
         return cls(root, {name: bit for name, bit in files.items() if os.path.lexists(root / name)}, True)

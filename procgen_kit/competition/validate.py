@@ -12,7 +12,7 @@ from typing import Any
 
 from procgen_kit import project
 from procgen_kit.competition.rounds import ROUND_VARIABLE
-from procgen_kit.competition.static import check_static, experiment_path
+from procgen_kit.competition.static import check_server_limits, check_static, experiment_path
 from procgen_kit.competition.tree import Tree
 from procgen_kit.errors import Problem
 
@@ -31,7 +31,7 @@ _BLOCKING = {
 
 def validate(root: Path, static: bool = False) -> dict[str, Any]:
     tree = Tree.of_checkout(root)
-    problems = check_static(tree)
+    problems = [*check_static(tree, with_installed=True), *check_server_limits(tree)]
     if not tree.in_git:
         message = "is no git repository, so it cannot be submitted"
         problems.append(
@@ -67,11 +67,12 @@ def _try_out(tree: Tree) -> list[Problem]:
 
 def _shortened(experiment: dict[str, Any]) -> list[str]:
     """Two updates. A batch too large to be brief on a CPU is cut, and its minibatch with it."""
-    config, values = experiment["config"], {}
+    config = experiment["config"]
+    values: dict[str, Any] = {"config.loggers": []}  # a trial is no run to track
     batch, unroll = config["train_batch_size"], config["rollout_fragment_length"]
     if batch > 1024:
         batch = unroll * max(1, 512 // unroll)
-        values = {"config.train_batch_size": batch, "config.sgd_minibatch_size": batch}
+        values |= {"config.train_batch_size": batch, "config.sgd_minibatch_size": batch}
     repeats = 1
     for wrapper in config["wrappers"]:
         repeats *= wrapper.get("action_repeat", {"repeats": 1}).get("repeats", 2)

@@ -1,10 +1,12 @@
 """Checks plain data against dataclasses and signatures, and collects every problem with its line."""
 
 import dataclasses
+import difflib
 import inspect
 import math
+import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError
@@ -14,6 +16,7 @@ from procgen_kit.errors import Problem, Refused, suggest
 
 Settings = TypeVar("Settings")
 INVALID: Any = object()
+RANGES = ("uniform", "loguniform", "log_uniform", "log-uniform", "choice")
 _BOUND_WORDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 _TYPE_WORDS = {
     int: "a whole number",
@@ -77,16 +80,14 @@ class Checker:
             self.error(keys, f"is {reprlib.repr(given)}", "Write `key: value` lines below it.")
         return dict(given) if isinstance(given, dict) else {}
 
-    def build(self, settings: type[Settings], given: Any, keys: Keys, also: Iterable[str] = ()) -> Settings:
-        """An instance in which each bad value has its default, so that checking can go on.
-
-        `also` are further keys to suggest for a misspelt one.
-        """
+    def build(self, settings: type[Settings], given: Any, keys: Keys) -> Settings:
+        """An instance in which each bad value has its default, so that checking can go on."""
         known = {key.name: key for key in keys_of(settings)}
         values, bad = {}, []
         for name, value in self.mapping(given, keys).items():
             if name not in known:
-                self.error((*keys, name), "unknown key", suggest(name, [*known, *also]))
+                free = {key.name: (key.kind, key.bounds) for key in known.values() if key.name not in given}
+                self.error((*keys, name), "unknown key", _other_key(name, value, free))
                 continue
             key = known[name]
             checked = self.value(key.kind, value, (*keys, name), key.bounds)
@@ -110,11 +111,12 @@ class Checker:
         except NameError:
             hints = {}
         options = self.mapping(given, keys)
+        free: Any = {name: (hints.get(name, Any), {}) for name in named if name not in options}
         for name, value in options.items():
             if name in named:
                 options[name] = self.value(hints.get(name, Any), value, (*keys, name))
             elif not any(p.kind == p.VAR_KEYWORD for p in parameters):
-                self.error((*keys, name), "unknown option", suggest(name, named))
+                self.error((*keys, name), "unknown option", _other_key(name, value, free))
         for name, parameter in named.items():
             if parameter.default is parameter.empty and name not in options:
                 self.error(keys, f"`{name}` is missing", f"Add `{name}: ...`.")
@@ -135,6 +137,13 @@ class Checker:
             if type(None) in options and "none" not in spellings and value.strip().lower() == "none":
                 return None
             value = spellings.get(value.strip().lower(), value)
+            if (int in options or float in options) and re.fullmatch(r"[1-9]\d{0,2}([, ]\d{3})+", value):
+                value = int(re.sub(r"\D", "", value))
+            elif float in options and (clock := re.fullmatch(r"(\d+):(\d\d)", value)):
+                seconds = 60 * int(clock[1]) + int(clock[2])
+                fix = f"Use `{keys[-1]}: {60 * seconds}` if it is h:mm, or {seconds} if it is m:ss."
+                self.error(keys, f"{value} is ambiguous", fix)
+                return INVALID
         try:
             checked = TypeAdapter(kind).validate_python(value)
             if isinstance(checked, int | float) and not isinstance(checked, bool):
@@ -146,9 +155,26 @@ class Checker:
         except ValueError as error:
             only_words = words and len(words) == len(options)
             fix = suggest(value, words) if only_words else _expected(options, bounds or {}, error)
+            if isinstance(value, dict) and set(value) & set(RANGES):
+                fix = "Run a range with `sweep --samples N`, or keep one value."
             self.error(keys, f"{reprlib.repr(value)} is not valid", fix)
             return INVALID
         return checked
+
+
+def _other_key(name: str, value: Any, free: dict[str, tuple[Any, dict[str, float]]]) -> str:
+    """The fix for an unknown key: a near one that would take its value, if there is one."""
+    for near in difflib.get_close_matches(str(name).lower(), free):
+        trial = Checker(Document(""))
+        trial.value(free[near][0], value, (near,), free[near][1])
+        if not trial.problems:
+            return f"Did you mean `{near}`?"
+    listed = (
+        f"The keys here are: {', '.join(free)}."
+        if 0 < len(free) <= 10
+        else "docs/experiments.md lists the keys."
+    )
+    return f"Remove it. {listed}"
 
 
 def _options(kind: Any) -> Iterator[Any]:

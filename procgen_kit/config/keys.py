@@ -38,6 +38,7 @@ class Config:
     env_config: dict[str, Any] = setting({}, "The game's options, or those of a custom `env`.")
     model: ModelConfig = setting(ModelConfig(), "The network.")
     wrappers: list[Any] = setting([], "Vector wrappers, innermost first.")
+    loggers: list[Any] = setting([], "`wandb`, `mlflow` or `package.module:Class`, written like `wrappers`.")
     augment: Augment = setting(Augment(), "Changes frames at random on the learner's device.")
     evaluation_temperature: float = setting(
         1.0, "Divides the logits at rollout. 0 takes the best action.", ge=0
@@ -48,11 +49,11 @@ class Config:
     evaluation_num_episodes: int = setting(64, "Episodes in each of those scorings.", ge=1, le=1_000_000)
     initial_weights: str | None = setting(None, "A run or a checkpoint whose weights a new run starts from.")
 
-    rollout_fragment_length: int = setting(32, "Agent steps in one unroll.", ge=1)
-    train_batch_size: int = setting(512, "Agent steps in one update: whole unrolls.", ge=1)
+    rollout_fragment_length: int = setting(32, "Agent steps in one unroll.", ge=1, le=2**20)
+    train_batch_size: int = setting(512, "Agent steps in one update: whole unrolls.", ge=1, le=2**30)
     num_sgd_iter: int = setting(1, "Passes over each batch.", ge=1)
     sgd_minibatch_size: int | None = setting(
-        None, "Steps in one optimiser step. It must divide the batch. `null`: the batch.", ge=1
+        None, "Steps in one optimiser step. It must divide the batch. `null`: the batch.", ge=1, le=2**30
     )
     max_policy_lag: int = setting(
         1, "1 lets a GPU or workers play during an update. 0 keeps every batch on-policy.", ge=0, le=1
@@ -99,19 +100,22 @@ class Config:
     def minibatch_size(self) -> int:
         return self.sgd_minibatch_size or self.train_batch_size
 
-    def nearest_minibatch(self, batch: int, whole_unrolls: bool) -> int:
-        unit = self.rollout_fragment_length if whole_unrolls else 1
-        small = [n for n in range(1, math.isqrt(batch // unit) + 1) if batch // unit % n == 0]
-        sizes = [size for n in small for size in (unit * n, batch // n)]
-        return min(sizes, key=lambda size: abs(math.log(size / self.minibatch_size)))
+    @property
+    def needs_whole_unrolls(self) -> bool:
+        """Whether a minibatch is made of unrolls, not of single steps."""
+        return self.model.use_lstm
 
-    def sizes_that_fit(self, whole_unrolls: bool) -> str:
+    def nearest_minibatch(self, batch: int) -> int:
+        unit = self.rollout_fragment_length if self.needs_whole_unrolls else 1
+        return unit * nearest_divisor(batch // unit, self.minibatch_size / unit)
+
+    def sizes_that_fit(self) -> str:
         """The fix for a batch or a minibatch that does not divide evenly."""
         unroll = self.rollout_fragment_length
         batch = max(1, round(self.train_batch_size / unroll)) * unroll
         sizes = {"train_batch_size": batch} if batch != self.train_batch_size else {}
-        if self.sgd_minibatch_size and self.nearest_minibatch(batch, whole_unrolls) != self.minibatch_size:
-            sizes["sgd_minibatch_size"] = self.nearest_minibatch(batch, whole_unrolls)
+        if self.sgd_minibatch_size and self.nearest_minibatch(batch) != self.minibatch_size:
+            sizes["sgd_minibatch_size"] = self.nearest_minibatch(batch)
         return f"Use {' and '.join(f'`{key}: {size}`' for key, size in sizes.items())}."
 
     def conflicts(self) -> list[tuple[str, str, str]]:
@@ -120,10 +124,10 @@ class Config:
         found = []
         if batch % unroll:
             problem = f"{batch} is no multiple of rollout_fragment_length ({unroll})"
-            found.append(("train_batch_size", problem, self.sizes_that_fit(whole_unrolls=True)))
+            found.append(("train_batch_size", problem, self.sizes_that_fit()))
         elif batch % self.minibatch_size:
             problem = f"{self.minibatch_size} does not divide train_batch_size ({batch})"
-            found.append(("sgd_minibatch_size", problem, self.sizes_that_fit(whole_unrolls=True)))
+            found.append(("sgd_minibatch_size", problem, self.sizes_that_fit()))
         for key in ("lr_schedule", "entropy_coeff_schedule"):
             points = getattr(self, key)
             if points is None:
@@ -133,3 +137,8 @@ class Config:
                 problem = "needs rising steps, and no negative number"
                 found.append((key, problem, "Write it like [[0, 5e-4], [8000000, 0]]."))
         return found
+
+
+def nearest_divisor(number: int, near: float) -> int:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return min([*small, *(number // n for n in small)], key=lambda n: abs(math.log(n / near)))

@@ -1,19 +1,28 @@
 """From a file and `--set` options to a checked experiment, or to every problem in them at once."""
 
 import copy
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from procgen_kit import project
 from procgen_kit.config.checking import Checker, as_data, keys_of
 from procgen_kit.config.games import EnvConfig
-from procgen_kit.config.keys import Config
-from procgen_kit.config.legacy import drop_legacy_keys, legacy_names
+from procgen_kit.config.keys import Config, nearest_divisor
+from procgen_kit.config.legacy import (
+    RLLIB_DEFAULTS,
+    drop_legacy_keys,
+    note_omitted_keys,
+    take_evaluation_config,
+)
 from procgen_kit.config.names import Names
 from procgen_kit.config.reader import Document, parse_yaml, read_yaml
 from procgen_kit.config.schema import PROCGEN, Experiment
 from procgen_kit.errors import Problem, Refused
+
+SIZES = ("train_batch_size", "rollout_fragment_length", "sgd_minibatch_size")
 
 
 @dataclass
@@ -72,7 +81,7 @@ class Draft:
         names = Names(checker, static_root)
         body = drop_legacy_keys(checker.document.data, "experiment", (), checker)
         given = checker.mapping(body.pop("config", None), ("config",))
-        experiment = checker.build(Experiment, body, (), legacy_names("experiment"))
+        experiment = checker.build(Experiment, body, ())
         experiment.name = self.name
         experiment.config = config = _build_config(experiment, given, checker, names)
 
@@ -84,9 +93,14 @@ class Draft:
             config.env_config = _check_game(config.env_config, checker)
         names.model(config.model)
         config.wrappers = names.wrappers(config.wrappers)
+        config.loggers = names.loggers(config.loggers)
         if experiment.stop.timesteps_total < experiment.batch_game_steps:
             message = f"is less than one batch ({experiment.batch_game_steps} game steps)"
-            checker.error(("stop", "timesteps_total"), message, "Raise it, or lower train_batch_size.")
+            checker.error(
+                ("stop", "timesteps_total"),
+                message,
+                f"Use `timesteps_total: {experiment.batch_game_steps}` or more, or a smaller batch.",
+            )
         if checker.ignored:
             ignored = ", ".join(sorted(set(checker.ignored)))
             checker.notices.append(f"These keys have no effect here, and are ignored: {ignored}.")
@@ -104,6 +118,9 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def _build_config(experiment: Experiment, given: dict[str, Any], checker: Checker, names: Names) -> Config:
+    if experiment.run.lower() == "appo" and "appo" not in project.module_names("agents", names.roots):
+        experiment.run, given = "IMPALA", {"clip_param": 0.4, **given}
+        checker.notices.append("APPO runs as IMPALA with clip_param.")
     agent = names.agent(experiment.run)
     settings: type[Config] = agent.Config if agent else Config
     declared = {key.name for key in keys_of(settings)}
@@ -119,27 +136,45 @@ def _build_config(experiment: Experiment, given: dict[str, Any], checker: Checke
         # Without the agent's Config, a key can only be told from a typo by looking at the source.
         plausible = names.agent_words() if names.static and ":" not in experiment.run else set(given)
         given = {k: v for k, v in given.items() if k in declared or k not in plausible}
+    if "evaluation_config" not in declared:
+        take_evaluation_config(given, checker)
     given = drop_legacy_keys(given, "config", ("config",), checker, declared)
     if isinstance(given.get("model"), dict):
         given["model"] = drop_legacy_keys(given["model"], "model", ("config", "model"), checker)
-    _fit_default_minibatch(settings, given, checker)
-    config = checker.build(settings, given, ("config",), legacy_names("config"))
+    config = checker.build(settings, given | _fitted_sizes(settings, given, checker), ("config",))
+    if checker.ignored and agent and not agent.ignored_keys:
+        note_omitted_keys(experiment.run, given, as_data(config), checker)
     _settle_schedules(config, settings(), checker)
     return config
 
 
-def _fit_default_minibatch(settings: type[Config], given: dict[str, Any], checker: Checker) -> None:
-    """A size that the user never chose is no reason to refuse the batch that they did choose."""
+def _fitted_sizes(settings: type[Config], given: dict[str, Any], checker: Checker) -> dict[str, int]:
+    """A default size is no reason to refuse one that the user chose. It is fitted, with a notice."""
     config = Checker(Document("")).build(settings, given, ())
-    if "sgd_minibatch_size" in given or not config.sgd_minibatch_size:
-        return
-    batch = config.train_batch_size
-    if batch % config.minibatch_size and not batch % config.rollout_fragment_length:
-        given["sgd_minibatch_size"] = size = config.nearest_minibatch(batch, whole_unrolls=True)
+    before, (batch, unroll) = as_data(config), (config.train_batch_size, config.rollout_fragment_length)
+    if "train_batch_size" not in given:
+        whole = math.lcm(unroll, config.minibatch_size if given.get("sgd_minibatch_size") else 1)
+        config.train_batch_size = max(1, round(batch / whole)) * whole
+    elif (
+        "rollout_fragment_length" not in given and unroll / 2 <= nearest_divisor(batch, unroll) <= 2 * unroll
+    ):
+        config.rollout_fragment_length = nearest_divisor(batch, unroll)
+    theirs = RLLIB_DEFAULTS["ppo"]  # whose own batch is no multiple of its minibatch
+    is_default = "sgd_minibatch_size" not in given or all(
+        given.get(key) == theirs[key] for key in ("sgd_minibatch_size", "train_batch_size")
+    )
+    if (
+        is_default
+        and config.sgd_minibatch_size
+        and not config.train_batch_size % config.rollout_fragment_length
+    ):
+        config.sgd_minibatch_size = config.nearest_minibatch(config.train_batch_size)
+    fitted = {key: size for key, size in as_data(config).items() if key in SIZES and size != before[key]}
+    for key, size in fitted.items():
         checker.notices.append(
-            f"The default sgd_minibatch_size of {config.minibatch_size} does not divide the batch of "
-            f"{batch}, so it is {size}."
+            f"The default {key} of {before[key]} is fitted to the other sizes: it is {size}."
         )
+    return fitted
 
 
 def _settle_schedules(config: Config, defaults: Config, checker: Checker) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from procgen_kit import project
 from procgen_kit.config.checking import Checker
 from procgen_kit.config.keys import ModelConfig
+from procgen_kit.config.porting import port_from_2020
 from procgen_kit.config.reader import Keys
 from procgen_kit.config.schema import PROCGEN
 from procgen_kit.errors import describe, suggest
@@ -19,6 +20,7 @@ WRAPPERS = {
     "action_repeat": "procgen_kit.envs.wrappers:ActionRepeat",
     "merge_actions": "procgen_kit.envs.wrappers:MergeActions",
 }
+LOGGERS = {"wandb": "procgen_kit.runs.trackers:WandB", "mlflow": "procgen_kit.runs.trackers:MLflow"}
 _TARGET = re.compile(r"\w+(\.\w+)*:\w+")
 
 
@@ -35,11 +37,11 @@ class Names:
         if ":" not in name and target.removeprefix("agents.").partition(":")[0] not in known:
             fix = (
                 f"{suggest(name, known)} To add it, "
-                f"write agents/{name.lower()}/__init__.py (docs/extending.md)."
+                f"write agents/{project.as_module(name).lower()}/__init__.py (docs/extending.md)."
             )
             self.checker.error(("run",), f"unknown algorithm `{name}`", fix)
             return None
-        return self.load(target, ("run",), "procgen_kit.learning.agent:Agent")
+        return self.load(target, ("run",), "procgen_kit:Agent")
 
     def agent_words(self) -> set[str]:
         """Every word in `agents/`. A key that is none of them is no agent's key."""
@@ -62,37 +64,45 @@ class Names:
         if model.custom_model not in known:
             model.custom_model = MODEL_ALIASES.get(model.custom_model, model.custom_model)
         name = model.custom_model
-        if ":" not in name and name not in known:
-            fix = f"{suggest(name, known)} To add it, write a class Model in models/{name}.py."
+        if ":" not in name and project.as_module(name) not in known:
+            fix = f"{suggest(name, known)} To add it, write Model in models/{project.as_module(name)}.py."
             self.checker.error(keys, f"unknown model `{name}`", fix)
         elif found := self.load(project.model_target(name), keys, "torch.nn:Module"):
             options = (*keys[:2], "custom_model_config")
             model.custom_model_config = self.checker.arguments(found, model.custom_model_config, options, 2)
             if model.use_lstm and "lstm_cell_size" not in inspect.signature(found).parameters:
-                fix = "Remove it, use a shipped model, or give yours the options of models/small_cnn.py."
+                fix = "Remove it. Or use a shipped model, or give yours the options of models/small_cnn.py."
                 self.checker.error((*keys[:2], "use_lstm"), f"the model `{name}` has no LSTM option", fix)
 
     def wrappers(self, given: list[Any]) -> list[dict[str, dict[str, Any]]]:
+        return self._listed(
+            "wrapper", given, WRAPPERS, "gymnasium.vector:VectorEnv", 1, "frame_stack: {frames: 2}"
+        )
+
+    def loggers(self, given: list[Any]) -> list[dict[str, dict[str, Any]]]:
+        return self._listed("logger", given, LOGGERS, "builtins:object", 2, "wandb: {project: procgen}")
+
+    def _listed(
+        self, kind: str, given: list[Any], shipped: dict[str, str], base: str, passed: int, example: str
+    ) -> list[dict[str, dict[str, Any]]]:
+        """Classes with their options. The kit passes each its first `passed` arguments."""
         checked = []
         for index, entry in enumerate(given):
-            keys: Keys = ("config", "wrappers", index)
+            keys: Keys = ("config", f"{kind}s", index)
             entry = {entry: None} if isinstance(entry, str) else entry
             if not isinstance(entry, dict) or len(entry) != 1:
-                self.checker.error(keys, "is not one wrapper", "Write `- frame_stack: {frames: 2}`.")
+                self.checker.error(keys, f"is not one {kind}", f"Write `- {example}`.")
                 continue
             ((name, options),) = entry.items()
-            if ":" not in name and name not in WRAPPERS:
-                fix = f"{suggest(name, WRAPPERS)} Name your own as package.module:Class."
-                self.checker.error(keys, f"unknown wrapper `{name}`", fix)
+            if ":" not in name and name not in shipped:
+                fix = f"{suggest(name, shipped)} Name your own as package.module:Class."
+                self.checker.error(keys, f"unknown {kind} `{name}`", fix)
                 continue
-            if name in WRAPPERS:
-                found = project.import_target(WRAPPERS[name])
-            else:
-                found = self.load(name, keys, "gymnasium.vector:VectorEnv")
+            found = project.import_target(shipped[name]) if name in shipped else self.load(name, keys, base)
             before = len(self.checker.problems)
             options = self.checker.mapping(options, (*keys, name))
             if found:
-                options = self.checker.arguments(found, options, (*keys, name), 1)
+                options = self.checker.arguments(found, options, (*keys, name), passed)
             if len(self.checker.problems) == before:
                 checked.append({name: options})
         return checked
@@ -104,14 +114,18 @@ class Names:
             return None
         if self.static:
             return None
+        found, problem, fix = None, None, "Correct the name or the code."
         try:
             found = project.import_target(target)
         except Exception as error:
-            self.checker.error(
-                keys, f"cannot load {target}: {describe(error)}", "Correct the name or the code."
-            )
-            return None
-        if base and not (isinstance(found, type) and issubclass(found, project.import_target(base))):
-            self.checker.error(keys, f"{target} is the wrong kind of class", f"Derive it from {base}.")
-            return None
-        return found
+            problem = f"cannot load {target}: {describe(error)}"
+        if (
+            base
+            and not problem
+            and not (isinstance(found, type) and issubclass(found, project.import_target(base)))
+        ):
+            problem, fix = f"{target} is the wrong kind of class", f"Derive it from {base}."
+        problem, fix = port_from_2020(target, found, base, self.roots) or (problem, fix)
+        if problem:
+            self.checker.error(keys, problem, fix)
+        return None if problem else found

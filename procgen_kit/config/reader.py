@@ -65,7 +65,10 @@ def parse_yaml(text: str, source: str) -> Document:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         message = ", ".join(filter(None, (error.context, error.problem)))
-        raise refuse(line, message, "Correct the YAML. Indent with spaces, not tabs.") from None
+        if line and "\t" in (written := "".join(text.splitlines()[line - 1 : line]).partition("#")[0]):
+            where = "its indentation" if "\t" in written[: len(written) - len(written.lstrip())] else "it"
+            raise refuse(line, f"the line has a tab in {where}", "Replace the tabs with spaces.") from None
+        raise refuse(line, message, "Correct the YAML there, or on the line above.") from None
     except yaml.YAMLError as error:
         raise refuse(None, str(error).splitlines()[0], "Save it as plain UTF-8 text.") from None
     except RecursionError:
@@ -108,6 +111,8 @@ class _Converter:
             try:
                 if kind == "int" and node.value.isdecimal():
                     return int(node.value)  # 010 is ten, not YAML 1.1's eight
+                if node.value.count(":") == 1:
+                    return node.value  # YAML 1.1 reads 2:00 as 120, where people often mean two hours
                 return self.loader.construct_object(node)
             except (ValueError, KeyError, IndexError):
                 raise self.refuse(node, f"{node.value[:40]!r} is no {kind}", "Correct it.") from None
@@ -116,7 +121,7 @@ class _Converter:
     def mapping(self, node: yaml.MappingNode, keys: Keys) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
-        for key, value in sorted(node.value, key=lambda pair: pair[0].tag != _TAG + "merge"):
+        for key, value in sorted(_with_whole_numbers(node), key=lambda pair: pair[0].tag != _TAG + "merge"):
             if key.tag == _TAG + "merge":
                 for base in reversed(value.value if isinstance(value, yaml.SequenceNode) else [value]):
                     if not isinstance(base, yaml.MappingNode):
@@ -140,3 +145,19 @@ class _Converter:
     def refuse(self, node: yaml.Node, message: str, fix: str) -> Refused:
         line = node.start_mark.line + 1
         return Refused([Problem("unreadable", self.document.source, message, fix, line)])
+
+
+def _with_whole_numbers(node: yaml.MappingNode) -> list[tuple[Any, Any]]:
+    """To YAML, `{steps: 8,000,000}` is 8 and two keys named 000. This puts the number together again."""
+    pairs: list[tuple[Any, Any]] = []
+    for key, value in node.value:
+        name, before = pairs[-1] if pairs else (key, key)
+        follows = before.tag == _TAG + "int" and before.end_mark.index + 1 == key.start_mark.index
+        if follows and value.value == "" and re.fullmatch(r"[1-9]\d*,\d{3}", f"{before.value},{key.value}"):
+            pairs[-1] = (
+                name,
+                yaml.ScalarNode(before.tag, before.value + key.value, before.start_mark, key.end_mark),
+            )
+        else:
+            pairs.append((key, value))
+    return pairs

@@ -31,6 +31,8 @@ DEVICE_KEYS = ("precision", "cuda_graphs", "torch_compile")
 class Stop:
     timesteps_total: int = setting(8_000_000, "Budget of game steps, over all resumes.", ge=1)
     time_total_s: float | None = setting(None, "Budget of training seconds, start-up excluded.", gt=0)
+    training_iteration: int | None = setting(None, "Budget of updates.", ge=1)
+    episode_reward_mean: float | None = setting(None, "Ends the run once `mean_return` reaches this.")
 
 
 @dataclass

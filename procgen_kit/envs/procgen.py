@@ -1,6 +1,5 @@
 """The games, through EnvPool, behaving as the original `procgen` package does."""
 
-import ctypes
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from procgen_kit import qt
 from procgen_kit.config.checking import Checker
 from procgen_kit.config.games import FRAME_SHAPE, FRAMES_PER_SECOND, NUM_ACTIONS, EnvConfig
 from procgen_kit.config.legacy import drop_legacy_keys
@@ -19,20 +19,10 @@ from procgen_kit.envs.wrappers import Step
 from procgen_kit.errors import Refused
 from procgen_kit.machine import usable_cpus
 
-QT_FIX = "sudo apt-get install libqt5gui5 (Fedora: sudo dnf install qt5-qtbase-gui)"
-
-
-def has_qt() -> bool:
-    try:
-        ctypes.CDLL("libQt5Gui.so.5")
-    except OSError:
-        return False
-    return True
-
 
 def require_qt() -> None:
-    if not has_qt():
-        raise Refused(f"Procgen draws with Qt 5, which is missing. Run: {QT_FIX}")
+    if problem := qt.load():
+        raise Refused(" ".join(problem))
 
 
 def make_envs(

@@ -71,7 +71,9 @@ def check_outputs(model: nn.Module, inputs: Batch, num_actions: int) -> int:
     wanted |= {"logits": [2, num_actions]} | ({"values": [2]} if "values" in shapes else {})
     wanted |= {"memory": list(inputs["memory"].shape)} if "memory" in inputs else {}
     if shapes != wanted:
-        memory = f' A recurrent model adds "memory", of shape {wanted["memory"]}.' if "memory" in inputs else ""
+        memory = (
+            f' A recurrent model adds "memory", of shape {wanted["memory"]}.' if "memory" in inputs else ""
+        )
         raise Failed(
             f"{type(model).__module__}: for 2 frames, forward() must return (logits, values) of shapes "
             f"[2, {num_actions}] and [2], or a dict of these and other tensors with a row for each frame."

@@ -6,8 +6,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 
-def _interval(bounds: list[float], digits: int = 2) -> str:
-    return f"{bounds[0]:.{digits}f} to {bounds[1]:.{digits}f}"
+def _interval(bounds: list[float] | None, digits: int = 2) -> str:
+    return f"{bounds[0]:.{digits}f} to {bounds[1]:.{digits}f}" if bounds else "none"
 
 
 def _number(value: float | None, digits: int = 0) -> str:

@@ -1,48 +1,87 @@
-"""Learning curves and the heat map of `tune`."""
+"""Learning curves, performance profiles, and the heat map of `tune`."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, ScalarFormatter
 
 Curve = Sequence[Sequence[float]]  # steps and return
 BAND_POINTS = 200
 
 
-def scored_curve(curve: Curve, score: dict[str, Any]) -> bytes:
-    """A PNG of one run's training returns, with its rollout's score at the end."""
-    steps, returns = np.reshape(curve, (-1, 2)).T
+def scored_curve(curve: Curve, score: dict[str, Any], test_curve: Curve = ()) -> bytes:
+    """A PNG of one run's returns, with its rollout's score at the end."""
     axes, mean = _axes(score["game"]), score["mean_return"]
-    (line,) = axes.plot(steps, returns, marker="." if len(steps) < 20 else None)
-    point = axes.errorbar(steps.max(initial=0), mean, score["ci95"][1] - mean, fmt="o", capsize=4)
-    legend = {"training: last 100 episodes": line, f"{score['episodes']} fresh episodes: {mean:.2f}": point}
-    return _png(axes, legend)
-
-
-def seed_bands(game: str, groups: Mapping[str, list[Any]], published: Mapping[str, Curve]) -> bytes:
-    """A PNG with a line for the mean of each group's curves, and a band for their range."""
-    axes, end = _axes(game), 0.0
     legend: dict[str, Any] = {}
-    for index, (label, curves) in enumerate(groups.items()):
-        if not curves:
-            continue
-        steps, returns = align(curves)
-        colour, end = f"C{index % 10}", max(end, steps[-1])
-        style = ["-", "--", ":"][index // 10 % 3] + ("o" if steps[0] == steps[-1] else "")
-        axes.fill_between(steps, np.nanmin(returns, 0), np.nanmax(returns, 0), color=colour, alpha=0.2, lw=0)
-        (legend[f"{label}, {len(curves)} seed(s)"],) = axes.plot(
-            steps, np.nanmean(returns, 0), style, color=colour
-        )
-    for marker, (label, points) in zip("sD", published.items(), strict=False):
-        steps, means, deviations = np.array([p for p in points if p[0] <= max(1.1 * end, points[0][0])]).T
-        legend[label] = axes.errorbar(steps, means, deviations, fmt=marker, color="0.25", capsize=3, ms=4)
-    return _png(axes, legend)
+    for label, points, style in (
+        ("training: last 100 episodes", curve, "-"),
+        ("unseen levels", test_curve, "--"),
+    ):
+        if len(points):
+            (legend[label],) = axes.plot(
+                *np.transpose(points), "C0" + style, marker="." if len(points) < 20 else None
+            )
+    end, error = max((steps for steps, _ in curve), default=0), score["ci95"] and score["ci95"][1] - mean
+    legend[f"{score['episodes']} fresh episodes: {mean:.2f}"] = axes.errorbar(
+        end, mean, error, fmt="C1o", capsize=4
+    )
+    axes.set_xlim(left=0)
+    return save(_with_legend(axes, legend))
+
+
+def seed_bands(
+    title: str, groups: Mapping[str, tuple[list[Any], list[Any]]], published: Mapping[str, Curve]
+) -> Figure:
+    """For each group's training and test curves, a line for their mean and a band for their range."""
+    axes, end = _axes(title), 0.0
+    legend: dict[str, Any] = {}
+    for index, (label, kinds) in enumerate(groups.items()):
+        for curves, style in zip(
+            ([each for each in kind if each] for kind in kinds), ("-", "--"), strict=True
+        ):
+            if not curves:
+                continue
+            steps, returns = align(curves)
+            end, look = max(end, steps[-1]), _look(index, len(steps))
+            axes.fill_between(
+                steps, np.nanmin(returns, 0), np.nanmax(returns, 0), color=look["color"], alpha=0.2, lw=0
+            )
+            name = f"{label}, {len(curves)} seed(s)" if style == "-" else f"{label}, on unseen levels"
+            (legend[name],) = axes.plot(steps, np.nanmean(returns, 0), style, **look)
+    for label, points in published.items():
+        if near := [point for point in points if point[0] <= 1.1 * end]:
+            steps, means, deviations = np.transpose(near)
+            legend[label] = axes.errorbar(steps, means, deviations, fmt="s", color="0.25", capsize=3, ms=4)
+    axes.set_xlim(left=0)
+    return _with_legend(axes, legend)
+
+
+def profiles(thresholds: np.ndarray, shares: Mapping[str, Any]) -> Figure:
+    axes = _axes("Performance profiles")
+    axes.set(xlabel="normalised score", ylabel="share of runs above it", ylim=(-0.02, 1.02))
+    axes.xaxis.set_major_formatter(ScalarFormatter())
+    legend: dict[str, Any] = {}
+    for index, (label, (share, low, high)) in enumerate(shares.items()):
+        look = _look(index, len(thresholds))
+        axes.fill_between(thresholds, low, high, color=look["color"], alpha=0.2, lw=0)
+        (legend[label],) = axes.plot(thresholds, share, **look)
+    return _with_legend(axes, legend)
+
+
+def save(figure: Figure, kind: str = "png") -> bytes:
+    picture = io.BytesIO()
+    # Publishers refuse Type 3 fonts. The warning is about a letter that the font lacks.
+    with rc_context({"pdf.fonttype": 42}), warnings.catch_warnings(action="ignore", category=UserWarning):
+        figure.savefig(picture, format=kind, dpi=140, bbox_inches="tight")
+    return picture.getvalue()
 
 
 def align(curves: Sequence[Curve]) -> tuple[np.ndarray, np.ndarray]:
@@ -63,21 +102,27 @@ def _axes(title: str) -> Axes:
     return axes
 
 
-def _png(axes: Axes, legend: dict[str, Any]) -> bytes:
+def _look(index: int, points: int) -> dict[str, Any]:
+    """There are ten colours, so later lines get markers too. So does a line of one point."""
+    marker = ["o" if points == 1 else None, "^", "x", "d"][index // 10 % 4]
+    return {"color": f"C{index % 10}", "marker": marker, "markevery": max(1, points // 8), "ms": 4}
+
+
+def _with_legend(axes: Axes, legend: dict[str, Any]) -> Figure:
     figure: Any = axes.figure
-    axes.set_xlim(left=0)
     if legend:
-        columns = 2 if max(map(len, legend)) <= 32 else 1
-        figure.set_figheight(3.3 + 0.22 * -(-len(legend) // columns))
+        columns, labels = (
+            2 if max(map(len, legend)) <= 32 else 1,
+            [textwrap.fill(label, 72) for label in legend],
+        )
+        figure.set_figheight(3.3 + 0.22 * -(-sum(label.count("\n") + 1 for label in labels) // columns))
         box = figure.legend(
-            legend.values(), legend, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
+            legend.values(), labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
         )
         for text in box.get_texts():
             text.set_parse_math(False)
-    picture = io.BytesIO()
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # a letter that the font lacks
-        figure.savefig(picture, format="png", dpi=140)
-    return picture.getvalue()
+    drawn: Figure = figure
+    return drawn
 
 
 def layout_table(results: list[dict[str, Any]]) -> tuple[list[int], list[int], dict[tuple[int, int], float]]:

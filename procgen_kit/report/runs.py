@@ -2,22 +2,35 @@
 
 import json
 import logging
-from collections import Counter
+import shlex
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.config.schema import LAYOUT_KEYS, PROCGEN, flatten
+from procgen_kit.config.checking import as_data
+from procgen_kit.config.keys import Config
+from procgen_kit.config.schema import DEVICE_KEYS, LAYOUT_KEYS, PROCGEN, Stop, flatten
 from procgen_kit.errors import Refused
 from procgen_kit.files import read_json
 from procgen_kit.runs import folder
-from procgen_kit.runs.progress import read_rows
+from procgen_kit.runs.progress import Row, read_rows
+from procgen_kit.scoring.video import as_mp4
 
 log = logging.getLogger(__name__)
 _GAME, _SEED = "config.env_config.env_name", "config.seed"
-_NOT_COMPARED = {_GAME, _SEED, "checkpoint_freq", "keep_checkpoints_num", "config.chunk_size"}
-_NOT_COMPARED |= {f"config.{key}" for key in LAYOUT_KEYS}
-MAX_LABEL = 48
+_NOT_LEARNT = (
+    "chunk_size",
+    "deterministic",
+    "evaluation_interval",
+    "evaluation_num_episodes",
+    "loggers",
+    "stall_timeout_s",
+)
+_NOT_COMPARED = {_GAME, _SEED, "checkpoint_freq", "keep_checkpoints_num"}
+_NOT_COMPARED |= {f"config.{key}" for key in (*LAYOUT_KEYS, *DEVICE_KEYS, *_NOT_LEARNT)}
+MAX_VALUE = 28  # characters of a value in a label
 
 
 @dataclass
@@ -27,7 +40,8 @@ class Run:
     values: dict[str, Any]  # its experiment, by dotted key
     summary: dict[str, Any]
     score: dict[str, Any] | None
-    curve: list[tuple[float, float]]
+    rows: list[Row]
+    repeats: Path | None = None  # a further run of the same setting, game and seed, which counts in its place
 
     @property
     def game(self) -> str:
@@ -38,9 +52,64 @@ class Run:
         return int(self.values[_SEED])
 
     @property
+    def num_levels(self) -> int:
+        return int(self.values["config.env_config.num_levels"]) if self.values["env"] == PROCGEN else 0
+
+    @property
+    def task(self) -> str:
+        mode = self.values.get("config.env_config.distribution_mode", "easy")
+        parts = [
+            self.game,
+            "" if mode == "easy" else str(mode),
+            f"{self.num_levels} levels" * bool(self.num_levels),
+        ]
+        return ", ".join(filter(None, parts))
+
+    @property
+    def curve(self) -> list[tuple[float, float]]:
+        return curve_of(self.rows)
+
+    @property
+    def test_curve(self) -> list[tuple[float, float]]:
+        return curve_of(self.rows, "test_return")
+
+    @property
+    def env_steps(self) -> int:
+        """A killed run had no chance to write its summary."""
+        return int(max([self.summary.get("env_steps", 0), *(row["env_steps"] for row in self.rows)]))
+
+    @property
+    def is_finished(self) -> bool:
+        return self.summary.get("stop_reason") in folder.FINISHED
+
+    @cached_property
     def settings(self) -> dict[str, str]:
         shown = {key: value for key, value in self.values.items() if key not in _NOT_COMPARED}
         return {key: v if isinstance(v, str) else json.dumps(v) for key, v in sorted(shown.items())}
+
+    def why_unscored(self) -> tuple[str, str]:
+        """The reason, and the command that mends it."""
+        path = shlex.quote(str(self.path))
+        if not folder.by_step(self.path / "checkpoints"):
+            return (
+                "it has no checkpoint",
+                f"./run.sh train {shlex.quote(str(self.path / 'experiment.yaml'))} --fresh",
+            )
+        is_stale = read_json(self.path / folder.SCORE)
+        return (
+            "it has trained on since its rollout" if is_stale else "it has had no rollout",
+            f"./run.sh rollout {path}",
+        )
+
+    def clip_path(self) -> Path | None:
+        """Release 1.0 stored WebM."""
+        clip = self.path / folder.CLIP
+        return next((path for path in (clip, clip.with_suffix(".webm")) if path.is_file()), None)
+
+    def clip(self) -> bytes:
+        path = self.clip_path()
+        assert path
+        return path.read_bytes() if path.suffix == ".mp4" else as_mp4(path)
 
 
 def read_runs(paths: list[Path]) -> list[Run]:
@@ -50,44 +119,74 @@ def read_runs(paths: list[Path]) -> list[Run]:
             raise Refused(f"There is no run in {path}. Give a folder that `train` or `sweep` wrote.")
         found.update(dict.fromkeys(run.resolve() for run in below))
     runs = []
+    defaults = flatten({"stop": as_data(Stop()), "config": as_data(Config())})  # for keys newer than a run
     for path in found:
         if (record := read_json(path / folder.RECORD)) is None:
             log.warning("%s is damaged, so that run is left out.", path / folder.RECORD)
             continue
         ((name, experiment),) = record["resolved"].items()
-        summary = read_json(path / "summary.json") or {}
-        runs.append(Run(path, name, flatten(experiment), summary, folder.current_score(path), curve_of(path)))
+        summary, values = read_json(path / folder.SUMMARY) or {}, defaults | flatten(experiment)
+        runs.append(Run(path, name, values, summary, folder.current_score(path), read_rows(path)))
     if not runs:
         raise Refused("No run could be read.")
     return runs
 
 
-def curve_of(run: Path) -> list[tuple[float, float]]:
-    return [(row["env_steps"], row["mean_return"]) for row in read_rows(run) if "mean_return" in row]
+def curve_of(rows: list[Row], column: str = "mean_return") -> list[tuple[float, float]]:
+    return [(row["env_steps"], row[column]) for row in rows if column in row]
 
 
 def group(runs: list[Run]) -> dict[str, list[Run]]:
-    """Each setting's runs. Settings that share an experiment's name are labelled by what differs."""
+    """Each setting's runs, one for each game and seed. It also gives every run its `label` and `repeats`."""
     by_setting: dict[str, list[Run]] = {}
     for run in runs:
-        by_setting.setdefault(json.dumps(run.settings), []).append(run)
+        by_setting.setdefault(json.dumps({k: v for k, v in run.settings.items() if v != "null"}), []).append(
+            run
+        )
     firsts = [members[0] for members in by_setting.values()]
-    labels = []
-    for index, first in enumerate(firsts, 1):
-        keys = differences([other for other in firsts if other.label == first.label])
-        parts = [f"{key.rpartition('.')[2]}={first.settings.get(key, '-')}" for key in keys]
-        label = " ".join([first.label, *parts])
-        labels.append(label if len(label) <= MAX_LABEL else f"{first.label[: MAX_LABEL - 6]} ({index})")
-    counts, groups = Counter(labels), {}
-    for index, (label, members) in enumerate(zip(labels, by_setting.values(), strict=True), 1):
-        unique = label if counts[label] == 1 else f"{label} ({index})"
-        groups[unique] = members
-        for run in members:
-            run.label = unique
+    labels = [_label(first, [other for other in firsts if other.label == first.label]) for first in firsts]
+    groups = {}
+    for label, members in zip(labels, by_setting.values(), strict=True):
+        unique = label if labels.count(label) == 1 else f"{label} ({members[0].path})"
+        counted: dict[tuple[str, int], Run] = {}
+        for run in sorted(members, key=_worth, reverse=True):
+            best = counted.setdefault((run.game, run.seed), run)
+            run.label, run.repeats = unique, None if best is run else best.path
+        groups[unique] = [run for run in members if not run.repeats]
     return groups
 
 
 def differences(runs: list[Run]) -> dict[str, list[str]]:
     settings = [run.settings for run in runs]
-    table = {key: [each.get(key, "-") for each in settings] for key in sorted(set().union(*settings))}
+    table = {key: [each.get(key, "null") for each in settings] for key in sorted(set().union(*settings))}
     return {key: values for key, values in table.items() if len(set(values)) > 1}
+
+
+def _worth(run: Run) -> tuple[bool, int, int]:
+    return bool(run.score), run.env_steps, run.score["episodes"] if run.score else 0
+
+
+def _label(run: Run, namesakes: list[Run]) -> str:
+    """The experiment's name, with the fewest keys that tell apart the settings of that name."""
+    table, index = differences(namesakes), [each is run for each in namesakes].index(True)
+    chosen: list[str] = []
+
+    def merit(key: str) -> tuple[int, int]:
+        told_apart = set(zip(*(table[each] for each in (*chosen, key)), strict=True))
+        return len(told_apart), -max(map(len, table[key]))
+
+    while table and (not chosen or merit(chosen[-1])[0] < len(namesakes)) and len(chosen) < len(table):
+        chosen.append(max((key for key in table if key not in chosen), key=merit))
+    parts = [
+        f"{key.rpartition('.')[2]}={_shortened(table[key][index], table[key])}" for key in sorted(chosen)
+    ]
+    return " ".join([run.label, *parts])
+
+
+def _shortened(value: str, values: list[str]) -> str:
+    """A long value, from a little before the place where the values begin to differ."""
+    if len(value) <= MAX_VALUE:
+        return value
+    shared = len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*values, strict=False))))
+    start = max(0, shared - MAX_VALUE // 3)
+    return "..." * bool(start) + value[start : start + MAX_VALUE] + "..." * (start + MAX_VALUE < len(value))

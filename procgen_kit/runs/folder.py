@@ -12,10 +12,19 @@ from procgen_kit.errors import Refused
 from procgen_kit.files import read_json, write_atomic, write_json
 
 RECORD = "run.json"  # the experiment as it was asked for, and as it was resolved
+FINISHED = ("steps", "time", "iterations", "return")  # the reasons to stop that end a run
 SUMMARY = "summary.json"
 SCORE, CLIP = "rollout.json", "clip.mp4"  # of the largest rollout of the newest weights
 _OWN_FILES = ("experiment.yaml", SUMMARY, "progress.csv", "checkpoints")
-_MAY_CHANGE = {f"config.{key}" for key in (*LAYOUT_KEYS, *DEVICE_KEYS)}
+# These say how a run is scored and watched, and change nothing that it learns.
+_WATCHING = (
+    "evaluation_temperature",
+    "evaluation_interval",
+    "evaluation_num_episodes",
+    "loggers",
+    "stall_timeout_s",
+)
+_MAY_CHANGE = {f"config.{key}" for key in (*LAYOUT_KEYS, *DEVICE_KEYS, *_WATCHING)}
 
 
 def slug(text: str) -> str:
@@ -23,7 +32,7 @@ def slug(text: str) -> str:
 
 
 def is_finished(run: Path) -> bool:
-    return (read_json(run / SUMMARY) or {}).get("stop_reason") in ("steps", "time")
+    return (read_json(run / SUMMARY) or {}).get("stop_reason") in FINISHED
 
 
 def step_of(checkpoint: Path) -> int:
@@ -68,10 +77,11 @@ def asked_of(run: Path) -> dict[str, Any] | None:
         return dict(record["asked"])
 
 
-def is_run_of(run: Path, asked: Experiment) -> bool:
+def is_run_of(run: Path, asked: Experiment, apart_from: tuple[str, ...] = ()) -> bool:
     """`auto` for one of the device's keys matches whatever the run had."""
     before = asked_of(run) or {}
-    free = {key: "auto" for key in DEVICE_KEYS if getattr(asked.config, key) == "auto"}
+    now = asked.to_data()[asked.name]["config"]
+    free = {key: now[key] for key in now if key in apart_from or (key in DEVICE_KEYS and now[key] == "auto")}
     return {
         name: {**body, "config": body["config"] | free} for name, body in before.items()
     } == asked.to_data()
@@ -81,7 +91,7 @@ def choose(asked: Experiment, fresh: bool) -> Path:
     """The newest run of this very experiment if it is unfinished, or else a new folder."""
     stem = f"{slug(asked.name)}-{slug(asked.game)}"
     for run in [] if fresh else numbered(stem):
-        if is_run_of(run, asked):
+        if is_run_of(run, asked, _WATCHING):
             if not is_finished(run):
                 return run
             break
@@ -123,13 +133,13 @@ def check_continues(run: Path, asked: Experiment, fresh: bool) -> dict[str, Any]
     changes = []
     for key in sorted(set(before) | set(now)):
         old, new = before.get(key), now.get(key)
-        is_larger_budget = key.startswith("stop.") and (new or float("inf")) >= (old or float("inf"))
+        is_larger_budget = key.startswith("stop.") and (new is None or (old is not None and new >= old))
         if new not in (old, used.get(key, old)) and key not in _MAY_CHANGE and not is_larger_budget:
             changes.append(f"  {key}: {old!r} -> {new!r}")
     if changes:
         raise Refused(
             f"{run} holds a run of another experiment:\n" + "\n".join(changes) + "\n"
-            "Only a larger budget, or another worker layout or precision, continues a run. "
+            "A run goes on only with a larger budget, or another layout, precision, scoring or logging. "
             "Choose another --output."
         )
     return used

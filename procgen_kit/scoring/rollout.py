@@ -10,12 +10,13 @@ import torch
 
 from procgen_kit.config.games import FRAME_SHAPE
 from procgen_kit.config.loader import with_conditions
-from procgen_kit.config.schema import PROCGEN
+from procgen_kit.config.schema import PROCGEN, Experiment
 from procgen_kit.envs.assembly import make_base, wrap
 from procgen_kit.errors import Refused
 from procgen_kit.files import FORMAT_VERSION, check_writable, read_json, write_json
 from procgen_kit.machine import usable_cpus
 from procgen_kit.runs import checkpoint, folder
+from procgen_kit.runs.loggers import Loggers
 from procgen_kit.scoring.policy import Policy
 from procgen_kit.scoring.referee import SHORT_CLIP_STEPS
 from procgen_kit.scoring.video import check_video_path, write_video
@@ -87,7 +88,7 @@ def rollout(
     result.update(on="unseen levels" if limited else name, conditions=conditions)
     result.update(seed=seed, checkpoint=str(saved.path))
     if level is None and not conditions and (path / folder.RECORD).exists():
-        _keep(result, clip if is_procgen else [], path)
+        _keep(result, clip if is_procgen else [], path, experiment)
     if video:
         write_video(clip, video)
     return {"format_version": FORMAT_VERSION, **result}
@@ -106,7 +107,7 @@ def _check_envs(policy: Policy, film: bool) -> None:
         )
 
 
-def _keep(result: dict[str, Any], clip: list[Any], run: Path) -> None:
+def _keep(result: dict[str, Any], clip: list[Any], run: Path, experiment: Experiment) -> None:
     """Stores a score, unless the stored one is of newer weights, or of these over more episodes."""
 
     def worth(score: dict[str, Any]) -> tuple[int, int]:
@@ -119,3 +120,5 @@ def _keep(result: dict[str, Any], clip: list[Any], run: Path) -> None:
         write_json(run / folder.SCORE, result)
         if clip:
             write_video(clip[:SHORT_CLIP_STEPS], run / folder.CLIP, scale=2)
+        with closing(Loggers(run, experiment)) as loggers:
+            loggers.send("score", result, str((run / folder.CLIP).resolve()) if clip else None)

@@ -1,6 +1,7 @@
 """Means with honest intervals."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -41,11 +42,25 @@ def interquartile_mean(games: Sequence[np.ndarray]) -> float:
     return float(scores[cut : len(scores) - cut].mean())
 
 
+def share_above(games: Sequence[np.ndarray], thresholds: np.ndarray) -> np.ndarray:
+    """A performance profile: the share of runs that score above each threshold, averaged over the games."""
+    return np.asarray(np.mean([(scores[:, None] > thresholds).mean(0) for scores in games], axis=0))
+
+
+def improvement(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> float:
+    """The chance that a run of the first beats one of the second, averaged over games. A tie counts half."""
+    return float(
+        np.mean([np.sign(a[:, None] - b).mean() for a, b in zip(first, second, strict=True)]) / 2 + 0.5
+    )
+
+
 def stratified_bootstrap(
-    games: Sequence[np.ndarray], statistic: Callable[[Sequence[np.ndarray]], float]
-) -> tuple[float, float, float]:
+    games: Sequence[np.ndarray], statistic: Callable[[Sequence[np.ndarray]], Any]
+) -> tuple[Any, Any, Any]:
     """A statistic and its 95% interval, redrawing the runs of each game (Agarwal et al. 2021)."""
     rng = np.random.default_rng(0)
-    draws = [statistic([rng.choice(scores, len(scores)) for scores in games]) for _ in range(RESAMPLES)]
-    low, high = np.percentile(draws, [2.5, 97.5])
-    return statistic(games), float(low), float(high)
+    drawn = [rng.choice(scores, (RESAMPLES, len(scores))) for scores in games]
+    low, high = np.percentile(
+        [statistic(each) for each in zip(*drawn, strict=True)], [2.5, 97.5], axis=0
+    ).tolist()
+    return statistic(games), low, high

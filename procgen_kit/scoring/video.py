@@ -1,5 +1,6 @@
 """Writes a clip of several envs side by side."""
 
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def write_video(clip: list[np.ndarray], path: Path, scale: int = 3) -> None:
         return
     import av
 
-    with av.open(str(path), "w") as container:
+    with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
         stream = container.add_stream(CODECS[path.suffix.lower()], FRAMES_PER_SECOND)
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width = next(_pictures(clip, scale)).shape[:2]
@@ -38,11 +39,21 @@ def write_video(clip: list[np.ndarray], path: Path, scale: int = 3) -> None:
         stream.options = (
             {"crf": "30", "b": "0", "deadline": "realtime", "cpu-used": "6"}
             if path.suffix.lower() == ".webm"
-            else {}
+            else {"preset": "veryfast"}
         )
         for picture in _pictures(clip, scale):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         container.mux(stream.encode())
+
+
+def as_mp4(path: Path) -> bytes:
+    """A clip in H.264, which every browser plays."""
+    import av
+
+    with av.open(str(path)) as source, tempfile.TemporaryDirectory() as scratch:
+        frames = [frame.to_ndarray(format="rgb24")[None] for frame in source.decode(video=0)]
+        write_video(frames, Path(scratch, "clip.mp4"), scale=1)
+        return Path(scratch, "clip.mp4").read_bytes()
 
 
 def _pictures(clip: list[np.ndarray], scale: int) -> Iterator[np.ndarray]:

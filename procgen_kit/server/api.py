@@ -1,8 +1,8 @@
 """The JSON routes, and what each caller may see."""
 
-import re
+import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,29 +14,23 @@ from fastapi.responses import FileResponse
 from procgen_kit import __version__
 from procgen_kit.competition.evaluate import LOG
 from procgen_kit.competition.manifest import NAME, read_manifest
-from procgen_kit.competition.submit import NAME_PATTERN
+from procgen_kit.competition.rounds import Round
+from procgen_kit.competition.submit import checked_name
+from procgen_kit.competition.tree import MAX_ENTRIES, MAX_UNPACKED_BYTES, MAX_UPLOAD_BYTES
 from procgen_kit.errors import Refused
 from procgen_kit.server import archive
-from procgen_kit.server.store import Row, Store
+from procgen_kit.server.store import BadToken, Row, Store
 
 Id = Annotated[int, InPath(ge=1, lt=2**63)]
 MAX_DESCRIPTION = 500
 
 
-def team_of(store: Store, token: str) -> str:
-    team = store.team_of(token.strip())
-    if team is None:
-        message = "The token is missing, wrong or revoked. Set PROCGEN_KIT_TOKEN to your team's token."
-        raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-    return team
-
-
-def find(store: Store, submission: int, owner: str | None = None) -> Row:
-    """With `owner`, only that team's submission."""
+def find(store: Store, submission: int, team: str | None, private: bool = False) -> Row:
+    """A submission that `team` may see: its own, or, unless that is `private`, any that is not hidden."""
     row = store.submission(submission)
-    if row is None:
+    if row is None or (row["hidden"] and team != row["team"]):
         raise HTTPException(404, f"There is no submission {submission}.")
-    if owner is not None and owner != row["team"]:
+    if private and team != row["team"]:
         raise HTTPException(403, "Logs and code are for the submission's own team only.")
     return row
 
@@ -45,10 +39,12 @@ def view(store: Store, row: Row, team: str | None) -> dict[str, Any]:
     """A submission as `team` may see it. A failure's reason quotes the log, so it is private too."""
     phases, result = store.phases(row["id"]), row["result"]
     now = phases[-1] if phases and row["status"] == "running" else result
+    waiting = store.queue() if row["status"] == "queued" else []
     return {
         **{key: row[key] for key in ("id", "team", "name", "description", "created", "status", "score")},
         "debug": bool(row["debug"]),
-        "ahead": store.ahead_of(row["id"]) if row["status"] == "queued" else 0,
+        "hidden": bool(row["hidden"]),
+        "ahead": waiting.index(row["id"]) if row["id"] in waiting else 0,
         "phase": now.get("phase"),
         "game": now.get("game"),
         "phases": phases,
@@ -59,20 +55,30 @@ def view(store: Store, row: Row, team: str | None) -> dict[str, Any]:
 
 
 def read_log(store: Store, submission: int, offset: int = 0) -> bytes:
+    """A negative `offset` counts from the end."""
     try:
         with (store.evaluation(submission) / LOG).open("rb") as file:
-            file.seek(offset)
+            file.seek(offset if offset >= 0 else max(0, file.seek(0, os.SEEK_END) + offset))
             return file.read()
     except FileNotFoundError:
         return b""
 
 
-def routes(store: Store, round_name: str, per_day: int, on_queued: Callable[[], None]) -> APIRouter:
+def routes(store: Store, round_: Round, per_day: int, on_queued: Callable[[], None]) -> APIRouter:
     api = APIRouter(prefix="/api")
 
-    def member(request: Request) -> str:
+    def token_of(request: Request) -> str:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        return team_of(store, token if scheme.lower() == "bearer" else "")
+        return token.strip() if scheme.lower() == "bearer" else ""
+
+    def member(request: Request) -> str:
+        if (team := store.team_of(token_of(request))) is None:
+            raise BadToken
+        return team
+
+    def check_open() -> None:
+        if reason := round_.closed_reason():
+            raise HTTPException(403, reason)
 
     def visitor(request: Request) -> str | None:
         return member(request) if "authorization" in request.headers else None
@@ -80,11 +86,13 @@ def routes(store: Store, round_name: str, per_day: int, on_queued: Callable[[], 
     def admit(request: Request) -> str:
         """What can be refused before any of the body is read."""
         team = member(request)
+        check_open()
         store.check_quota(team, per_day)
         _check_size(int(request.headers.get("content-length", 0)))
         return team
 
-    def accept(team: str, name: str, upload: Path) -> dict[str, Any]:
+    def accept(team: str, token: str, name: str, upload: Path) -> dict[str, Any]:
+        check_open()
         tree = archive.unpack(upload, upload.with_name("code"))
         if NAME not in tree.files:
             raise Refused(f"The archive has no {NAME} at its top. Pack the repository's own folder.")
@@ -92,7 +100,7 @@ def routes(store: Store, round_name: str, per_day: int, on_queued: Callable[[], 
         submission, duplicate = store.accept(
             upload,
             per_day,
-            team=team,
+            token,
             name=name,
             description=str(manifest.get("description", ""))[:MAX_DESCRIPTION]
             .encode(errors="replace")
@@ -101,20 +109,23 @@ def routes(store: Store, round_name: str, per_day: int, on_queued: Callable[[], 
             debug=manifest.get("debug") is True,
         )
         on_queued()
-        return {**view(store, find(store, submission), team), "duplicate": duplicate}
+        return {**view(store, find(store, submission, team), team), "duplicate": duplicate}
 
     @api.get("/health")
     def health(request: Request) -> dict[str, Any]:
         limits = {
-            "upload_bytes": archive.MAX_UPLOAD_BYTES,
-            "unpacked_bytes": archive.MAX_UNPACKED_BYTES,
-            "files": archive.MAX_ENTRIES,
+            "upload_bytes": MAX_UPLOAD_BYTES,
+            "unpacked_bytes": MAX_UNPACKED_BYTES,
+            "files": MAX_ENTRIES,
             "per_day": per_day,
         }
         return {
             "ok": True,
             "version": __version__,
-            "round": round_name,
+            "round": round_.name,
+            "opens": round_.opens,
+            "closes": round_.closes,
+            "closed": round_.closed_reason(),
             "limits": limits,
             "team": visitor(request),
         }
@@ -122,44 +133,52 @@ def routes(store: Store, round_name: str, per_day: int, on_queued: Callable[[], 
     @api.post("/submissions")
     async def submit(request: Request, response: Response, name: str = "unnamed") -> dict[str, Any]:
         team = await run_in_threadpool(admit, request)
-        if not re.fullmatch(NAME_PATTERN, name):
-            raise Refused("`name` takes up to 64 letters, digits, dots and dashes.")
-        scratch = tempfile.TemporaryDirectory(dir=store.root / "scratch")
+        name = checked_name(name, "submission")
+        blocks = _limited(request.stream())
         try:
-            upload = Path(scratch.name, "upload")
-            with upload.open("wb") as file:
-                async for block in request.stream():
-                    _check_size(file.tell() + len(block))
-                    file.write(block)
-            result = await run_in_threadpool(accept, team, name, upload)
-        finally:
-            await run_in_threadpool(scratch.cleanup)
+            with tempfile.TemporaryDirectory(dir=store.root / "scratch") as scratch:
+                upload = Path(scratch, "upload")
+                with upload.open("wb") as file:
+                    async for block in blocks:
+                        file.write(block)
+                result = await run_in_threadpool(accept, team, token_of(request), name, upload)
+        except OSError:
+            async for _ in blocks:  # a client that is still sending would not read the answer
+                pass
+            raise
         response.status_code = 200 if result["duplicate"] else 201
         return result
 
     @api.get("/submissions/{submission}")
     def status(request: Request, submission: Id) -> dict[str, Any]:
         team = visitor(request)
-        return view(store, find(store, submission), team)
+        return view(store, find(store, submission, team), team)
 
     @api.get("/submissions/{submission}/log")
     def log(request: Request, submission: Id, offset: Annotated[int, Query(ge=0, le=2**40)] = 0) -> Response:
-        find(store, submission, member(request))
+        find(store, submission, member(request), private=True)
         return Response(read_log(store, submission, offset), media_type="text/plain; charset=utf-8")
 
     @api.get("/submissions/{submission}/code")
     def code(request: Request, submission: Id) -> Response:
-        find(store, submission, member(request))
+        find(store, submission, member(request), private=True)
         return FileResponse(store.archive(submission), filename=f"submission-{submission}.tar.gz")
 
     @api.get("/leaderboard")
     def leaderboard() -> dict[str, Any]:
-        return {"round": round_name, "teams": store.leaderboard()}
+        return {"round": round_.name, "teams": store.leaderboard(), "final": store.final_ranking()}
 
     return api
 
 
+async def _limited(blocks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    size = 0
+    async for block in blocks:
+        _check_size(size := size + len(block))
+        yield block
+
+
 def _check_size(size: int) -> None:
-    if size > archive.MAX_UPLOAD_BYTES:
-        limit = archive.MAX_UPLOAD_BYTES // 10**6
+    if size > MAX_UPLOAD_BYTES:
+        limit = MAX_UPLOAD_BYTES // 10**6
         raise archive.TooLarge(f"The upload is larger than {limit} MB. Leave some files out.")

@@ -7,13 +7,10 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from procgen_kit.competition.tree import Tree
+from procgen_kit.competition.tree import MAX_ENTRIES, MAX_UNPACKED_BYTES, Tree, is_sendable
 from procgen_kit.errors import Refused
 
-MAX_UPLOAD_BYTES = 100 * 10**6
-MAX_UNPACKED_BYTES = 300 * 10**6
-MAX_ENTRIES = 5000
-MAX_DEPTH = 16
+_MAX_PADDING = 2**20
 _HEADER_BYTES = 16 * 1024  # for one entry's name and attributes, which tarfile holds in memory
 
 
@@ -34,7 +31,8 @@ class _Metered:
         return self.file.read(size)
 
 
-def unpack(archive: Path, target: Path) -> Tree:
+def unpack(archive: Path, target: Path, check_end: bool = True) -> Tree:
+    """Only an archive that was accepted before may skip `check_end`."""
     files: dict[str, bool] = {}
     total = 0
     try:
@@ -53,11 +51,22 @@ def unpack(archive: Path, target: Path) -> Tree:
                     if entry.isreg():
                         files[name] = bool(entry.mode & 0o100)
                         _write(entries.extractfile(entry), target, name, files[name])
+                end = entries.offset
+            if check_end:
+                _check_end(unzipped, end)
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, RecursionError) as error:
         if isinstance(error, Refused):
             raise
         raise Refused(f"The upload is no whole .tar.gz ({error}). Send it with `submit --server`.") from None
     return Tree(target, files)
+
+
+def _check_end(unzipped: gzip.GzipFile, end: int) -> None:
+    """tarfile takes a cut or damaged header for the end, and never reads as far as gzip's checksum."""
+    unzipped.seek(end)
+    rest = unzipped.read(_MAX_PADDING + 1)
+    if not tarfile.BLOCKSIZE <= len(rest) <= _MAX_PADDING or rest.strip(b"\0"):
+        raise ValueError("it is cut or damaged after an entry")
 
 
 def _checked_name(entry: tarfile.TarInfo) -> str:
@@ -66,7 +75,7 @@ def _checked_name(entry: tarfile.TarInfo) -> str:
         problem = "points outside the archive"
     elif not (entry.isreg() or entry.isdir()) or entry.issparse() or entry.size < 0:
         problem = "is a link, a device or another special file"
-    elif not entry.name.isprintable() or len(path.parts) > MAX_DEPTH or len(entry.name.encode()) > 255:
+    elif not is_sendable(entry.name):
         problem = "has too long, too deep or an unprintable name"
     else:
         return str(path)

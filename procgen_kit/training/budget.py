@@ -14,7 +14,7 @@ class Budget:
         # With overlap, a batch that starts now ends after the update under way, and then needs its own.
         self.steps_ahead = 2 if overlapped else 1
         self.step_seconds = self.save_seconds = 0.0  # of the last training step, and the last save
-        self.interrupted = False
+        self.interrupted = self.return_reached = False
         self.too_small = False  # what is left gave no whole batch
         self._origin: float | None = None  # when training would have begun, had it never paused
 
@@ -40,13 +40,21 @@ class Budget:
     def steps_left(self) -> int:
         return self.stop.timesteps_total - self.counters.env_steps
 
-    @property
-    def steps_spent(self) -> bool:
-        return self.too_small or self.steps_left < self.batch_cost
-
     def has_time(self) -> bool:
         needed = 1.2 * self.steps_ahead * self.step_seconds
         return not self.interrupted and self.pulse.now() + needed < self.pulse.deadline
 
-    def allows_batch(self) -> bool:
-        return not self.steps_spent and self.has_time()
+    def note_return(self, mean_return: float) -> None:
+        target = self.stop.episode_reward_mean
+        self.return_reached |= target is not None and mean_return >= target
+
+    def ending(self, pending_updates: int = 0) -> str | None:
+        """The budget or the target that allows no further batch, apart from time."""
+        if self.return_reached:
+            return "return"
+        if self.counters.updates + pending_updates >= (self.stop.training_iteration or math.inf):
+            return "iterations"
+        return "steps" if self.too_small or self.steps_left < self.batch_cost else None
+
+    def allows_batch(self, pending_updates: int = 0) -> bool:
+        return not self.ending(pending_updates) and self.has_time()

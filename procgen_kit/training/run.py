@@ -18,6 +18,7 @@ from procgen_kit.config.schema import Experiment
 from procgen_kit.errors import Refused, describe
 from procgen_kit.files import FORMAT_VERSION, locked, read_json, write_json
 from procgen_kit.runs import checkpoint, folder
+from procgen_kit.runs.loggers import Loggers
 from procgen_kit.runs.progress import Counters, ProgressLog, Row
 from procgen_kit.threads import Cancelled
 from procgen_kit.training import advice
@@ -50,7 +51,7 @@ def run(asked: Experiment, plan: Plan, output: Path | None, fresh: bool, hooks: 
         if used:
             plan.experiment.config.seed = used["config.seed"]
         stored, saved = read_json(path / folder.SUMMARY), checkpoint.newest(path / "checkpoints")
-        same_budgets = used and all(used[f"stop.{k}"] == v for k, v in asdict(asked.stop).items())
+        same_budgets = used and all(used.get(f"stop.{k}") == v for k, v in asdict(asked.stop).items())
         if stored and saved and same_budgets and folder.is_finished(path):
             log.info("%s is finished already. Raise its budget to go on.", path)
             return {**stored, "run": str(path)}
@@ -96,6 +97,8 @@ class _Run:
         folder.record(self.path, asked, self.plan.experiment)
         # Until this stretch ends, the run counts as interrupted: a kill leaves no chance to say so.
         write_json(self.path / folder.SUMMARY, self._summary("interrupted", None))
+        self.loggers = Loggers(self.path, self.plan.experiment)
+        stack.callback(lambda: self.loggers.close(hurried=budget.interrupted))
         log.info("Training in %s: %s.", self.path, self.plan)
         trainer.start_acting()
         self.reported = replace(counters)
@@ -105,9 +108,9 @@ class _Run:
         finally:
             with suppress(OSError):
                 self._report()
-        if budget.steps_spent and not (budget.interrupted and counters.trained_steps < counters.env_steps):
-            return "steps"
-        return "interrupted" if budget.interrupted else "time"
+        if budget.interrupted and counters.trained_steps < counters.env_steps:
+            return "interrupted"
+        return budget.ending() or ("interrupted" if budget.interrupted else "time")
 
     def _spent_so_far(self) -> Counters:
         """What was played after the last checkpoint counts against the budgets, but not as trained."""
@@ -188,6 +191,7 @@ class _Run:
         }
         if counters.env_steps > (self.progress.last or {}).get("env_steps", 0):
             self.progress.add(row)
+            self.loggers.send("log", {key: value for key, value in row.items() if math.isfinite(value)})
             self.hooks.on_report(row)
 
     def _summary(self, reason: str, error: str | None) -> dict[str, Any]:

@@ -149,7 +149,7 @@ class Trainer:
 
         if self.plan.layout.overlapped:
             with counters.timing("transfer_seconds", self.pulse.now):
-                self._launch()
+                self._launch(pending_updates=1)
         optimizer_steps, done = self.learner.fitter.steps, False
         try:
             with counters.timing("learning_seconds", self.pulse.now):
@@ -166,9 +166,9 @@ class Trainer:
             with counters.timing("evaluation_seconds", self.pulse.now):
                 self.test_return = self._score(config.evaluation_num_episodes)["mean_return"]
 
-    def _launch(self) -> None:
+    def _launch(self, pending_updates: int = 0) -> None:
         assert self.collector
-        if self.budget.allows_batch():
+        if self.budget.allows_batch(pending_updates):
             request = Request(self.plan.rounds, self.budget.steps_left, self.counters.env_steps)
             request.level_weights = self._level_weights()
             self.collector.launch(request, self.budget.batch_cost)
@@ -186,6 +186,7 @@ class Trainer:
         counters.transfer_seconds += sample.transfer_seconds
         counters.episodes += len(sample.episodes)
         self.episodes.extend(sample.episodes)
+        self.budget.note_return(self.recent()["mean_return"])
         return sample
 
     def _score(self, episodes: int) -> dict[str, Any]:

@@ -1,0 +1,112 @@
+"""The shipped loggers. Each notes its tracked run's id in the run's folder, and goes on in that run."""
+
+import json
+import os
+import re
+import secrets
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+from procgen_kit import project
+from procgen_kit.config.schema import flatten
+from procgen_kit.errors import Refused
+from procgen_kit.files import write_atomic
+
+
+class WandB:
+    def __init__(
+        self,
+        run: Path,
+        experiment: dict[str, Any],
+        project: str = "procgen",
+        entity: str | None = None,
+        group: str | None = None,
+        tags: list[str] | None = None,
+        mode: Literal["online", "offline"] | None = None,
+    ) -> None:
+        self.wandb, note = _library("wandb"), run / "wandb-id.txt"
+        if not note.exists():
+            write_atomic(note, secrets.token_hex(6))
+        where = {"project": project, "entity": entity, "group": group, "tags": tags, "mode": mode, "dir": run}
+        self.tracked = self.wandb.init(id=note.read_text().strip(), name=run.name, resume="allow", **where)
+        self.tracked.config.update(experiment, allow_val_change=True)
+        self.tracked.define_metric("*", step_metric="env_steps")
+
+    def log(self, row: dict[str, float]) -> None:
+        self.tracked.log(row)
+
+    def score(self, result: dict[str, Any], clip: str | None) -> None:
+        self.tracked.summary.update(_numbers(result))
+        if clip:
+            self.tracked.log({"clip": self.wandb.Video(clip, format="mp4")})
+
+    def close(self) -> None:
+        self.tracked.finish()
+
+
+class MLflow:
+    def __init__(
+        self,
+        run: Path,
+        experiment: dict[str, Any],
+        tracking_uri: str | None = None,
+        experiment_name: str = "procgen",
+    ) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        self.mlflow, note, home = _library("mlflow"), run / "mlflow-id.txt", project.outputs().resolve()
+        named = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        if not named:
+            home.mkdir(parents=True, exist_ok=True)
+        self.client = self.mlflow.MlflowClient(named or f"sqlite:///{home}/mlflow.db")
+        if not note.exists():
+            found = self.client.get_experiment_by_name(experiment_name)
+            artifacts = None if named else (home / "mlflow-artifacts").as_uri()
+            group = (
+                found.experiment_id if found else self.client.create_experiment(experiment_name, artifacts)
+            )
+            write_atomic(note, self.client.create_run(group, run_name=run.name).info.run_id)
+        self.id = note.read_text().strip()
+        # A parameter cannot change, so a larger budget shows only in experiment.json.
+        known = self.client.get_run(self.id).data.params
+        values = {
+            _name(key): v if isinstance(v, str) else json.dumps(v) for key, v in flatten(experiment).items()
+        }
+        new = [self.mlflow.entities.Param(key, value) for key, value in values.items() if key not in known]
+        self.client.log_batch(self.id, params=new)
+        self.client.log_dict(self.id, experiment, "experiment.json")
+        self.client.update_run(self.id, "RUNNING")
+
+    def log(self, row: dict[str, float]) -> None:
+        now, step = int(1000 * time.time()), int(row.get("env_steps", 0))
+        metrics = [self.mlflow.entities.Metric(_name(key), value, now, step) for key, value in row.items()]
+        self.client.log_batch(self.id, metrics)
+
+    def score(self, result: dict[str, Any], clip: str | None) -> None:
+        self.log(_numbers(result))
+        if clip:
+            self.client.log_artifact(self.id, clip)
+
+    def close(self) -> None:
+        self.client.set_terminated(self.id)
+
+
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError:
+        pins = project.starter() / f"requirements-{name}.txt"
+        raise Refused(f"{name} is not installed. Run: {sys.executable} -m pip install -r {pins}") from None
+
+
+def _name(key: str) -> str:
+    return re.sub(r"[^\w./ -]", "_", key)
+
+
+def _numbers(result: dict[str, Any]) -> dict[str, float]:
+    found = {key: result[key] for key in ("mean_return", "normalized_score", "episodes")}
+    found |= dict(zip(("ci95_low", "ci95_high"), result["ci95"] or (), strict=False))
+    found["on_training_levels"] = result.get("on_training_levels", {}).get("mean_return")
+    return {f"score/{key}": value for key, value in found.items() if value is not None}
