@@ -3,28 +3,38 @@
 import shutil
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import EXPERIMENT, print_ratio
-from procgen_kit import load_policy, make_envs
+from procgen_kit import make_envs
 from procgen_kit.competition.evaluate import RECORD, evaluate
 from procgen_kit.competition.rounds import Round
 from procgen_kit.competition.scaffold import write_repository
 from procgen_kit.competition.tree import Tree
 from procgen_kit.files import read_json, write_json
+from procgen_kit.machine import usable_cpus
 from procgen_kit.project import DEFAULT_EXPERIMENT
-from procgen_kit.scoring.referee import Referee, play, stream_seed
+from procgen_kit.runs import checkpoint
+from procgen_kit.scoring.policy import Policy
+from procgen_kit.scoring.referee import Referee, stream_seed
+from procgen_kit.scoring.rollout import with_policy
+from procgen_kit.training.process import keep_freed_memory
 
 GAME, EPISODES, SEED, ROUNDS = "starpilot", 192, 0, 3
 
 
 def local(run: Path) -> tuple[list[float], float]:
     """What `rollout` does, timed over the same span as the evaluator's `play_seconds`."""
-    policy = load_policy(run)
-    referee = Referee(lambda count, seed: make_envs({"env_name": GAME}, count, seed), EPISODES, SEED)
-    started = time.monotonic()
-    play(policy, referee, stream_seed("actions", SEED))
-    return referee.result(GAME, "easy")["returns"], time.monotonic() - started
+
+    def play(policy: Policy) -> tuple[list[float], float]:
+        referee = Referee(partial(make_envs, {"env_name": GAME}), EPISODES, SEED, GAME, "easy")
+        started = time.monotonic()
+        policy.play(referee, stream_seed("actions", SEED))
+        return referee.result()["returns"], time.monotonic() - started
+
+    keep_freed_memory()
+    return with_policy(checkpoint.find(run), usable_cpus(), play)
 
 
 def main() -> None:

@@ -1,9 +1,11 @@
 """Runs one measurement at a time, each in a process of its own."""
 
 import json
+import math
 import os
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
@@ -15,20 +17,31 @@ from procgen_kit.config.schema import flatten
 
 ROOT = Path(__file__).resolve().parent.parent
 EXPERIMENT = ROOT / "benchmarks" / "experiment.yaml"
+DEFAULT = ROOT / "experiments" / "impala.yaml"
 # Stock Ray calls cloud metadata addresses, so it gets a network with nothing but loopback.
 LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def run(module: str, *arguments: object, isolated: bool = False, cwd: Path = ROOT, **environ: str) -> Any:
+def run(
+    module: str, *arguments: object, isolated: bool = False, seconds: float = math.inf, **environ: str
+) -> Any:
     """The JSON on the last line that a module prints, with `peak_mb` for its whole process tree."""
     command = [*(LOOPBACK_ONLY if isolated else []), sys.executable, "-m", module, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "out"), "w+") as out:
         log = Path(scratch, "log")
-        env = {**os.environ, "OUTPUTS_DIR": scratch, "PYTHONPATH": str(ROOT), **environ}
+        env = {
+            **os.environ,
+            "OUTPUTS_DIR": scratch,
+            "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
+            **environ,
+        }
         with log.open("w") as errors:
-            process = psutil.Popen(command, cwd=cwd, env=env, stdout=out, stderr=errors)
-        peak, status = 0, None
+            process = psutil.Popen(command, cwd=ROOT, env=env, stdout=out, stderr=errors)
+        peak, status, deadline = 0, None, time.monotonic() + seconds
         while status is None:
+            if time.monotonic() > deadline:
+                process.kill()
+                raise SystemExit("Not measured: the time ran out.")
             peak = max(peak, _tree_memory(process))
             with suppress(psutil.TimeoutExpired):
                 status = process.wait(2)
@@ -39,12 +52,22 @@ def run(module: str, *arguments: object, isolated: bool = False, cwd: Path = ROO
 
 
 def kit(
-    command: str, *arguments: object, steps: int, config: dict[str, Any] | None = None, **options: Any
+    command: str,
+    *arguments: object,
+    steps: int,
+    config: dict[str, Any] | None = None,
+    experiment: Path = EXPERIMENT,
+    **options: Any,
 ) -> Any:
-    """A command of the kit, on the benchmark's experiment."""
-    values = flatten({"stop": {"timesteps_total": steps}, "config": config or {}})
+    """A command of the kit, on starpilot."""
+    values = flatten(
+        {
+            "stop": {"timesteps_total": steps},
+            "config": {"env_config": {"env_name": "starpilot"}, **(config or {})},
+        }
+    )
     overrides = [f"--set={key}={json.dumps(value)}" for key, value in values.items()]
-    return run("procgen_kit", command, EXPERIMENT, *overrides, *arguments, "--json", **options)
+    return run("procgen_kit", command, experiment, *overrides, *arguments, "--json", **options)
 
 
 def print_ratio(name: str, pairs: list[tuple[float, float]], target: str) -> None:

@@ -1,4 +1,4 @@
-"""What the kit is compared with, apart from stock RLlib: python -m benchmarks.peers NAME SECONDS"""
+"""What the kit is compared with, apart from stock RLlib: python -m benchmarks.peers NAME SECONDS [ENVS]"""
 
 import json
 import sys
@@ -8,9 +8,9 @@ import envpool
 import numpy as np
 import torch
 
-from benchmarks.plain import ACTIONS, BATCH, ENVS, FRAME, UNROLL, empty_batch, make_model, speed, update
-from procgen_kit.learning.network import Network
+from benchmarks.plain import ACTIONS, BATCH, ENVS, UNROLL, empty_batch, make_model, speed, update
 from procgen_kit.machine import usable_cpus
+from procgen_kit.training.process import keep_freed_memory
 
 
 def make_pool(num_envs: int, threads: int, seed: int = 0) -> Any:
@@ -42,19 +42,20 @@ def bare_loop(seconds: float) -> float:
 def kernel_bound(seconds: float) -> float:
     """One core's acting and learning alone, with the kit's allocator settings, times the cores."""
     model, batch = make_model(), empty_batch(ENVS)
-    network = Network(model, np.zeros(FRAME, np.uint8), ACTIONS)
+    keep_freed_memory()
+    torch.set_num_threads(1)
     adam, frames = torch.optim.Adam(model.parameters()), batch["obs"][0, :ENVS]
-    acting = speed(lambda: network(frames), ENVS, seconds / 4)
+    acting = speed(torch.no_grad()(lambda: model(frames)), ENVS, seconds / 4)
     learning = speed(lambda: update(model, adam, batch, chunk=64), BATCH, seconds / 2)
     return usable_cpus() / (1 / acting + 1 / learning)
 
 
-def bare_envpool(seconds: float) -> float:
-    pool, rng = make_pool(64, usable_cpus()), np.random.default_rng(0)
+def bare_envpool(seconds: float, envs: int = 64) -> float:
+    pool, rng = make_pool(envs, usable_cpus()), np.random.default_rng(0)
     pool.reset()
-    return speed(lambda: pool.step(rng.integers(ACTIONS, size=64)), 64, seconds)
+    return speed(lambda: pool.step(rng.integers(ACTIONS, size=envs)), envs, seconds)
 
 
 if __name__ == "__main__":
-    peer = {each.__name__: each for each in (bare_loop, kernel_bound, bare_envpool)}[sys.argv[1]]
-    print(json.dumps({"steps_per_second": peer(float(sys.argv[2]))}))
+    peer: Any = {each.__name__: each for each in (bare_loop, kernel_bound, bare_envpool)}[sys.argv[1]]
+    print(json.dumps({"steps_per_second": peer(float(sys.argv[2]), *map(int, sys.argv[3:]))}))

@@ -3,15 +3,16 @@
 import argparse
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.harness import EXPERIMENT, kit, print_ratio, run
-from procgen_kit.cluster.algorithm import ProcgenAlgorithm
-from procgen_kit.cluster.session import ray_scope
+from benchmarks.harness import DEFAULT, EXPERIMENT, kit, print_ratio, run
+from procgen_kit.cluster.remote import remote
 from procgen_kit.config.loader import Draft
 from procgen_kit.machine import this_machine, usable_cpus
 from procgen_kit.training.plan import make_plan
+from procgen_kit.training.trainer import Trainer
 
 Pair = tuple[float, float]
 NEAR_FREE = {"custom_model": "benchmarks.near_free:Model", "custom_model_config": None}
@@ -33,14 +34,13 @@ def learner() -> Pair:
         values = {"config.num_workers": workers, "config.learner_threads": usable_cpus()}
         experiment, _ = Draft.read(EXPERIMENT).with_values(values).check()
         roomy = replace(this_machine(), cpus=max(5, usable_cpus()))  # so that nothing is scaled down
-        with ray_scope():
-            algorithm = ProcgenAlgorithm(plan=make_plan(experiment, roomy))
-            algorithm.step()
+        with closing(Trainer(make_plan(experiment, roomy), remote)) as trainer:
+            trainer.build()
+            trainer.step()
             started = time.process_time()
             for _ in range(UPDATES):
-                algorithm.step()
+                trainer.step()
             spent = time.process_time() - started
-            algorithm.stop()
         return spent / UPDATES
 
     return cpu_seconds(4), cpu_seconds(1)
@@ -62,10 +62,18 @@ def parallel() -> Pair:
 
 
 def plumbing() -> Pair:
-    """A near-free model with a remote runner / bare EnvPool on the same cores, in steps/s"""
-    config = {"model": NEAR_FREE, "num_workers": 1, "train_batch_size": 2048}
-    ours = kit("train", steps=200 * 1024, config=config)
+    """A near-free model with batches of 8,192 / bare EnvPool on the same cores, in steps/s"""
+    ours = kit("train", steps=40 * 8192, config={"model": NEAR_FREE, "train_batch_size": 8192})
     return ours["steps_per_second"], run("benchmarks.peers", "bare_envpool", 8)["steps_per_second"]
+
+
+def learners() -> Pair:
+    """impala.yaml with two learners on two cores / with one on one core, in steps/s"""
+    two, one = (
+        kit("train", steps=4096 * n, experiment=DEFAULT, config={"num_learners": n}, PROCGEN_KIT_CPUS=str(n))
+        for n in (2, 1)
+    )
+    return two["steps_per_second"], one["steps_per_second"]
 
 
 def memory() -> Pair:
@@ -83,7 +91,8 @@ CHECKS: dict[Callable[[], Pair], str] = {
     learner: "<= 1.2",
     sweep: ">= 0.95",
     parallel: ">= 1.8",
-    plumbing: ">= 0.4",
+    plumbing: ">= 0.65",
+    learners: ">= 1.7",
     memory: "1",
 }
 

@@ -1,6 +1,7 @@
-"""RLlib's own IMPALA on the same network. Run it through `throughput`, which cuts off its network."""
+"""RLlib's own IMPALA on the same network. Ray is started the kit's quiet way, so it calls out to nothing."""
 
 import json
+import math
 import os
 import sys
 import time
@@ -8,7 +9,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-import ray
 import torch
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.core.columns import Columns
@@ -17,7 +17,9 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from benchmarks.peers import make_pool
-from benchmarks.plain import ACTIONS, BATCH, ENVS, FRAME, UNROLL, make_model
+from benchmarks.plain import ACTIONS, ENVS, FRAME, UNROLL, make_model
+from procgen_kit.cluster.session import RaySession
+from procgen_kit.machine import usable_gpus
 
 
 class Starpilot(gymnasium.Env):
@@ -54,14 +56,20 @@ class Module(TorchRLModule, ValueFunctionAPI):
         return self.model(batch[Columns.OBS])[1] if embeddings is None else embeddings
 
 
-def main(runners: int, threads: int, seconds: float) -> None:
-    ray.init(include_dashboard=False, num_cpus=runners + 1, object_store_memory=2**29)
+def main(runners: int, threads: int, seconds: float, envs: int = ENVS, unroll: int = UNROLL) -> None:
+    gpus, batch, session = min(1, usable_gpus()), max(1, runners) * envs * unroll, RaySession()
+    session.start(2**29 + 16 * batch * math.prod(FRAME), runners + 1, gpus)
     config = (
         IMPALAConfig()
         .environment(Starpilot, disable_env_checking=True)
-        .env_runners(num_env_runners=runners, num_envs_per_env_runner=ENVS, rollout_fragment_length=UNROLL)
-        .learners(num_learners=0)
-        .training(train_batch_size_per_learner=BATCH, lr=5e-4)
+        .env_runners(
+            num_env_runners=runners,
+            num_envs_per_env_runner=envs,
+            rollout_fragment_length=unroll,
+            num_gpus_per_env_runner=0.1 * gpus,
+        )
+        .learners(num_learners=0, num_gpus_per_learner=gpus)
+        .training(train_batch_size_per_learner=batch, lr=5e-4)
         .reporting(min_time_s_per_iteration=2)
         .rl_module(rl_module_spec=RLModuleSpec(Module, model_config={"threads": threads}))
     )
@@ -72,9 +80,9 @@ def main(runners: int, threads: int, seconds: float) -> None:
     timed = updates[1:]
     steps = sum(count for _, count in timed[:-1])
     print(json.dumps({"steps_per_second": steps / (timed[-1][0] - timed[0][0])}), flush=True)
-    ray.shutdown()
+    session.close()
     os._exit(0)  # its learner thread never ends
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))
+    main(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), *map(int, sys.argv[4:]))

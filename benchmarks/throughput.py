@@ -6,14 +6,14 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import kit, print_ratio, run
+from benchmarks.harness import DEFAULT, kit, print_ratio, run
 from procgen_kit.machine import usable_cpus
 
 SECONDS, STEPS = 15, 8192
 
 
 def stock(runners: int, threads: int) -> Any:
-    return run("benchmarks.stock_rllib", runners, threads, SECONDS, isolated=True, RAY_AUTH_MODE="disabled")
+    return run("benchmarks.stock_rllib", runners, threads, SECONDS, isolated=True)
 
 
 def main() -> None:
@@ -31,6 +31,7 @@ def main() -> None:
         "kit": partial(kit, "train", steps=STEPS),
         "stock RLlib, at its best": partial(stock, *max(tried, key=lambda layout: tried[layout])),
         "bare loop": partial(run, "benchmarks.peers", "bare_loop", SECONDS),
+        "kit, impala.yaml": partial(kit, "train", steps=STEPS, experiment=DEFAULT),
         "kit, one remote runner": partial(kit, "train", steps=STEPS, config={"num_workers": 1}),
         "kernel bound": partial(run, "benchmarks.peers", "kernel_bound", SECONDS),
     }
@@ -48,6 +49,8 @@ def main() -> None:
         ("kernel bound", "1"),
     ):
         print_ratio(f"kit / {peer}", list(zip(speeds["kit"], speeds[peer], strict=True)), target)
+    pairs = zip(speeds["kit, impala.yaml"], speeds["stock RLlib, at its best"], strict=True)
+    print_ratio("kit on impala.yaml / stock RLlib on V-trace", list(pairs), "none")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Starts a run. Ray is imported only for a layout with workers, or for a cluster."""
+"""Starts a run. Ray is imported only for a layout with workers or several learners, or for a cluster."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,10 +21,10 @@ def train(
     **hooks: Any,
 ) -> dict[str, Any]:
     with planned(experiment, machine, ray_address) as plan:
-        if plan.layout.num_workers:
-            from procgen_kit.cluster.runners import RemoteRunners
+        if plan.needs_ray:
+            from procgen_kit.cluster.remote import remote
 
-            hooks["remote"] = RemoteRunners
+            hooks["remote"] = remote
         return run(experiment, plan, output, fresh, Hooks(**hooks))
 
 

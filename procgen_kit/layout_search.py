@@ -21,7 +21,7 @@ MIN_SECONDS_EACH = 2.0
 
 def candidates(experiment: Experiment, machine: Machine) -> list[layouts.Layout]:
     """What `auto` picks, then the other layouts, nearest first: time may run out before the last."""
-    free = {key: "auto" for key in LAYOUT_KEYS if key != "num_gpus"}
+    free = {key: "auto" for key in LAYOUT_KEYS if key != "num_gpus"} | {"num_learners": 1}
     config = experiment.with_config(**free).config
     automatic, _ = layouts.choose_layout(config, machine)
     most = sum(automatic.envs)
@@ -102,8 +102,8 @@ def tune(
 
 def _with_ray(stack: ExitStack, plan: Plan) -> Remote:
     """Ray starts once, for the first layout that needs it."""
-    from procgen_kit.cluster.runners import RemoteRunners
+    from procgen_kit.cluster.remote import remote
     from procgen_kit.cluster.session import RaySession
 
     stack.enter_context(RaySession()).start(plan.store_bytes)
-    return RemoteRunners
+    return remote

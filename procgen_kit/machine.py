@@ -5,10 +5,18 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from procgen_kit.errors import Refused
+
+
+class Node(NamedTuple):
+    """What one node of a cluster has free."""
+
+    cpus: int
+    gpus: int
 
 
 @dataclass(frozen=True)
@@ -16,9 +24,7 @@ class Machine:
     cpus: int
     memory: int
     gpus: float = 0
-    # What an existing Ray cluster has free for runners. None: runners share this machine.
-    cluster_cpus: int | None = None
-    cluster_gpus: float = 0
+    cluster: tuple[Node, ...] | None = None  # an existing Ray cluster. None: all work stays on this machine.
     gpu_capability: tuple[int, int] = (0, 0)  # CUDA's, of the first GPU
 
 
@@ -35,7 +41,9 @@ def usable_cpus() -> int:
         if not given.isdecimal() or int(given) < 1:
             raise Refused(f"PROCGEN_KIT_CPUS is {given!r}. Set it to a whole number, or unset it.")
         return int(given)
-    return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
+    return max(
+        1, int(min(len(os.sched_getaffinity(0)), cpu_quota(), *_from_slurm("CPUS_PER_TASK", "CPUS_ON_NODE")))
+    )
 
 
 def cpu_quota(system: Path = Path("/")) -> float:
@@ -57,7 +65,13 @@ def usable_memory(system: Path = Path("/")) -> int:
         for word in _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
         if word.isdecimal()
     ]
-    return min([psutil.virtual_memory().total, *limits])
+    return min(
+        [
+            psutil.virtual_memory().total,
+            *limits,
+            *(megabytes * 2**20 for megabytes in _from_slurm("MEM_PER_NODE")),
+        ]
+    )
 
 
 def usable_gpus() -> int:
@@ -95,6 +109,12 @@ def nvidia_hardware(system: Path = Path("/")) -> tuple[bool, int | None]:
 
 def gigabytes(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB"
+
+
+def _from_slurm(*names: str) -> list[int]:
+    """Not every SLURM confines a job to what it was given."""
+    given = (os.environ.get(f"SLURM_{name}", "") for name in names)
+    return [int(value) for value in given if value.isdecimal() and int(value)]
 
 
 def _cgroups(controller: str, system: Path) -> Iterator[Path]:

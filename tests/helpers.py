@@ -78,6 +78,14 @@ def trainer_of(experiment, machine=LAPTOP, remote=None, overlapped=None):
         yield trainer
 
 
+def batch_of(trainer):
+    if not trainer.acting:
+        trainer.start_acting()
+    trainer._launch()
+    trainer._collect()
+    return trainer.replica.batch
+
+
 def to_the_end(trainer):
     while not trainer.finished:
         trainer.step()
@@ -164,7 +172,7 @@ def background(command, log, cwd=ROOT, env=None):
 
 
 @contextmanager
-def visiting(browser, url, width=390):
+def visiting(browser, url, statuses=(), width=390):
     """A page at a phone's width, which must load with no error, no outside asset and no sideways scroll."""
     page, faults = browser.new_page(viewport={"width": width, "height": 800}), []
     own = ("data:", url.split("/submissions")[0])
@@ -175,5 +183,5 @@ def visiting(browser, url, width=390):
     yield page
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert page.locator("script").count() == 0
-    assert faults == []
+    assert page.locator("script:not([src$='live.js'])").count() == 0
+    assert [fault for fault in faults if not any(f"status of {status}" in fault for status in statuses)] == []

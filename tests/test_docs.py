@@ -69,7 +69,8 @@ def test_key_tables_are_current_and_links_lead_somewhere(page):
 
 def test_the_public_surface_is_listed():
     reference, commands = (ROOT / "docs/reference.md").read_text(), typer.main.get_command(app).commands
-    commands |= {f"token {name}": command for name, command in commands.pop("token").commands.items()}
+    for group in ("token", "admin"):
+        commands |= {f"{group} {name}": command for name, command in commands.pop(group).commands.items()}
     for name, command in commands.items():
         options = {option for each in command.params for option in each.opts if option.startswith("--")}
         usage = re.search(rf"(?:^\||,) `{name}\b(.*?)`", reference, re.MULTILINE)[1]

@@ -1,14 +1,22 @@
 import json
+import platform
+import re
+import subprocess
+import sys
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import toys
+from helpers import experiment, need, run
 
 from procgen_kit import make_envs
+from procgen_kit.acting.stacking import split_wrappers
 from procgen_kit.config.games import GAMES, normalize
-from procgen_kit.envs.assembly import wrap
+from procgen_kit.envs.assembly import make_base, wrap
 from procgen_kit.errors import Refused
+from procgen_kit.learning.tensors import CPU
 
 # Recorded from the official procgen 0.10.7 package.
 TRACES = [
@@ -142,3 +150,105 @@ def test_normalised_score_is_not_clipped():
     assert normalize("coinrun", "easy", 2.5) == -0.5
     assert normalize("starpilot", "hard", 35) == 1
     assert normalize("maze", "memory", 5) is None
+
+
+def test_the_private_games_can_be_scored_but_not_played():
+    assert normalize("caterpillar", "easy", 24) == 1
+    assert normalize("safezone", "easy", 5.1) == pytest.approx(0.5)
+    with pytest.raises(Refused, match="env_name"):
+        make_envs({"env_name": "safezone"}, 1, 0)
+
+
+def test_reset_takes_a_seed():
+    first, second = make_envs({}, 2, 0), make_envs({}, 2, 1)
+    levels = [
+        envs.reset(seed=seed)[1]["level_seed"].tolist()
+        for envs, seed in ((first, 11), (second, 11), (first, 2))
+    ]
+    assert levels[0] == levels[1] == make_envs({}, 2, 11).reset()[1]["level_seed"].tolist() != levels[2]
+
+
+def test_render():
+    envs = make_envs({"render_mode": "rgb_array"}, 2, 0)
+    envs.reset()
+    obs = envs.step([7, 7])[0]
+    assert envs.render_mode == "rgb_array"
+    assert np.array_equal(envs.render(), obs)
+
+
+@pytest.mark.slow
+def test_a_forked_child_gets_an_error_and_can_end():
+    code = """
+import os, procgen_kit
+envs = procgen_kit.make_envs({}, 2, 0)
+envs.reset()
+if os.fork():
+    os.wait()
+    print(envs.step([0, 0])[0].shape)
+else:
+    envs.step([0, 0])
+"""
+    done = run([sys.executable, "-c", code], timeout=60)
+    assert "after the fork" in done.stderr
+    assert done.stdout == "(2, 64, 64, 3)\n"
+
+
+def cartpole(config, num_envs, seed):
+    return gymnasium.make_vec("CartPole-v1", num_envs, **config)
+
+
+@pytest.mark.parametrize("config", [{}, {"vectorization_mode": "sync"}])
+def test_envs_that_reset_a_step_late(config):
+    envs = make_base(experiment(top={"env": "test_envs:cartpole"}, env_config=config), 3, 0)
+    envs.reset()
+    returns, total = [], np.zeros(3)
+    for _ in range(60):
+        obs, rewards, ended, _, _ = envs.step(np.ones(3, int))
+        total += rewards
+        assert np.abs(obs[ended]).max(initial=0) <= 0.05  # a new episode's first state
+        returns += total[ended].tolist()
+        total[ended] = 0
+    assert len(returns) > 10
+    assert set(returns) <= {8, 9, 10, 11}  # how long the pole stays up if it is always pushed one way
+
+
+@pytest.mark.parametrize(
+    "wrappers",
+    [
+        [{"frame_stack": {"frames": 4, "keep": [0, -1]}}],
+        [{"frame_stack": {}}, {"merge_actions": {}}],
+        [{"action_repeat": {}}, {"frame_difference": {}}],
+    ],
+)
+def test_the_devices_stack_equals_the_wrappers(wrappers):
+    on_host, stack = split_wrappers(wrappers, CPU)
+    assert len(on_host) == len(wrappers) - 1
+    whole, rest = (wrap(make_envs({"env_name": "bigfish"}, 4, 0), each) for each in (wrappers, on_host))
+    assert np.array_equal(stack.push(rest.reset()[0], np.ones(4, bool)), whole.reset()[0])
+    ends = 0
+    for actions in np.random.default_rng(0).integers(9, size=(150, 4)):
+        obs, _, ended, _, _ = rest.step(actions)
+        assert np.array_equal(stack.push(obs, ended), whole.step(actions)[0])
+        ends += ended.sum()
+    assert ends
+
+
+def test_a_stack_that_another_wrapper_reads_stays_on_the_host():
+    wrappers = [{"frame_stack": {}}, {"action_repeat": {}}]
+    assert split_wrappers(wrappers, CPU)[0] == wrappers
+
+
+@pytest.mark.slow
+def test_the_traces_replay_with_qts_wheel_alone(tmp_path):
+    """The system's Qt is hidden behind an empty file, in a mount namespace of the test's own."""
+    system = re.findall(
+        r"=> (\S+libQt5(?:Gui|Core)\.so\.5)$", run(["/sbin/ldconfig", "-p"]).stdout, re.MULTILINE
+    )
+    script = "".join(f"mount --bind /dev/null {path} && " for path in system) + 'exec "$@"'
+    hidden = ["unshare", "--mount", "--map-root-user", "sh", "-c", script, "sh"]
+    need(subprocess.run([*hidden, "true"], capture_output=True).returncode == 0, "cannot mount")
+    if platform.machine() != "x86_64":
+        pytest.skip("Qt has a wheel for x86-64 only")
+    code = "import test_envs as t; [t.test_trace_replays(each) for each in t.TRACES]; print(open('/proc/self/maps').read())"
+    loaded = set(re.findall(r"\S+libQt5Gui\S+", run([*hidden, sys.executable, "-c", code]).stdout))
+    assert ["PyQt5" in path for path in loaded] == [True]

@@ -3,17 +3,20 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from helpers import KIT, ROOT, background, commit, edit, kit, wait_for, write_yaml
 
 from procgen_kit.competition import containers, image
+from procgen_kit.competition import engine as engines
 from procgen_kit.competition.evaluate import evaluate, owner_of
 from procgen_kit.competition.rounds import Round
 from procgen_kit.competition.tree import Tree
 from procgen_kit.config.games import normalize
-from procgen_kit.errors import Failed
+from procgen_kit.errors import Failed, Refused
 from procgen_kit.scoring.rollout import rollout
 
 SMALL = {"games": {"starpilot": 1}, "timesteps_total": 512, "time_total_s": 60, "episodes": 4, "memory_gb": 3}
@@ -182,6 +185,7 @@ def test_a_broken_model(evaluated, repository, old, new, phase, said):
     result = evaluated()
     assert (result["status"], result["phase"], result["score"]) == ("failed", phase, None)
     assert said in result["reason"]
+    assert len(result["reason"].splitlines()) <= 9
     assert "small_cnn.py" in result["log"]
 
 
@@ -241,3 +245,38 @@ def test_only_plain_files_are_read_from_a_container(tmp_path):
     (tmp_path / "link").symlink_to("plain")
     os.mkfifo(tmp_path / "pipe")
     assert [untrusted.read(tmp_path / name) for name in ("plain", "link", "pipe")] == ["text", "", ""]
+
+
+def test_a_silent_build_step_ends_at_the_time_limit(engine, repository):
+    def sleeping():
+        return [each for each in engine.api.containers() if "sleep 987" in each["Command"]]
+
+    tree = Tree.of_checkout(repository)
+    base = image.build(engine, tree, TAG, image.BuildOptions(), "tests", print)
+    (repository / "Dockerfile").write_text(f"FROM {base}\nRUN sleep 987\n")
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(image.build, engine, tree, TAG, image.BuildOptions(seconds=5), "tests", print)
+        wait_for(lambda: sleeping() or building.done())
+        assert not building.done()
+        with pytest.raises(Failed, match="time limit"):
+            building.result()
+    wait_for(lambda: not sleeping(), 20)
+
+
+def test_a_gpu_that_the_engine_cannot_hand_on_is_refused_with_the_fix(engine, monkeypatch):
+    if engines.host_gpus():
+        pytest.skip("this needs an engine without a GPU")
+    round_ = Round(games={"maze": 1}, gpu=True)
+    assert not engines.has_gpu(engine, round_)
+    monkeypatch.setattr(engines, "host_gpus", lambda: 1)
+    with pytest.raises(Refused, match="Container Toolkit"):
+        engines.has_gpu(engine, round_)
+    assert not engine.images.list("procgen-kit-empty")
+
+
+def test_a_rootless_engines_own_user_writes_the_outputs():
+    def engine_with(*options):
+        return SimpleNamespace(info=lambda: {"SecurityOptions": list(options)})
+
+    assert containers.container_user(engine_with("name=seccomp", "name=rootless")) == (0, 0)
+    assert containers.container_user(engine_with("name=seccomp"))[0] != 0

@@ -44,12 +44,15 @@ def load(tmp_path):
         CLEAN.replace("coinrun", "CoinRun").replace("easy", "Easy"),
         CLEAN.replace("0.0005", "5e-4").replace("8000000", "8e6"),
         CLEAN.replace("8000000", "8_000_000"),
+        CLEAN.replace("8000000", "8,000,000"),
+        CLEAN.replace("{timesteps_total: 8000000}", "\n    timesteps_total: 8,000,000"),
+        CLEAN.replace("8000000", "8 000 000"),
         "base: &base {lr: 0.0005}\n" + CLEAN.replace("lr: 0.0005", "<<: *base"),
         CLEAN + "    lr: 5.0e-4\n",
         CLEAN + "    model: {custom_model: impala_cnn_tf}\n",
         CLEAN + "    model: {custom_model: impala_cnn_torch, custom_options: {}}\n",
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_a_file_as_people_save_it_equals_a_clean_one(load, content):
     assert load(content) == load(CLEAN)
@@ -58,7 +61,7 @@ def test_a_file_as_people_save_it_equals_a_clean_one(load, content):
 def test_every_problem_is_reported_at_once_with_its_line_and_fix(load):
     text = CLEAN.replace("coinrun", "starpilt").replace("lr: 0.0005", "lr: fast")
     text += "    gama: 0.9\n    train_batch_size: 500\n    wrappers: [frame_stak]\n"
-    text += "    model: {custom_model_config: {chanels: [1]}}\n"
+    text += "    model: {custom_model_config: {chanels: [1]}}\n    rollout_fragment_length: 32\n"
     with pytest.raises(Refused) as caught:
         load(text)
     fixes = {problem.line: problem.fix for problem in caught.value.problems}
@@ -76,6 +79,13 @@ def test_every_problem_is_reported_at_once_with_its_line_and_fix(load):
         ("explore: false", "always samples"),
         ("model: {custom_preprocessor: Mine}", "wrapper"),
         ("num_workers: true", "whole number"),
+        ("stall_timeout_s: 2:00", r"(?s)ambiguous.*7200.*120"),
+        ("lr: 0,001", "a number"),
+        ("kl_coeff: 0.5", "no adaptive KL penalty"),
+        ("output: /tmp/batches", "not written"),
+        ("evaluation_config: {exploration_config: {type: EpsilonGreedy}}", "softmax"),
+        ("lr: {loguniform: [0.1, 1]}", "--samples"),
+        ("num_learners: 3", "`num_learners: 2`"),
         ("gamma: .nan", "at most 1"),
         ("lr_schedule: [[5, 0.1], [1, 0.2]]", "rising"),
         ("gamma: {grid_search: [0.9, 0.99]}", "sweep"),
@@ -115,7 +125,9 @@ old:
 
 
 def test_a_2020_file_trains_with_notices(load, tmp_path, caplog):
-    loaded, (repeated, ignored) = load(OLD)
+    loaded, (repeated, omitted, ignored) = load(OLD)
+    assert "num_sgd_iter is 3, not 30" in omitted
+    assert not {"gamma", "lr"} & set(omitted.split())
     assert "`gamma` is repeated" in repeated
     assert all(key in ignored for key in ("checkpoint_at_end", "use_pytorch", "explore", "vf_share_layers"))
     config = loaded.config
@@ -170,7 +182,7 @@ def test_a_constant_never_loses_to_a_schedule_in_silence(load, key):
         assert said in notice
 
 
-@pytest.mark.parametrize("agent", ["PPO", "PPG", "RandomPolicy"])
+@pytest.mark.parametrize("agent", ["PPO", "PPG", "RandomPolicy", "DrAC", "DAAC", "PLR", "DQN"])
 def test_the_default_experiment_takes_any_agent(load, agent):
     assert load((ROOT / "experiments/impala.yaml").read_text(), f"run={agent}")[0].run == agent
 
@@ -185,7 +197,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("#" * 300_000, "larger than"),
         ("a: &a [*a]", "contains itself"),
         ("a: !!python/object/apply:os.getcwd []", "not allowed"),
-        ("a:\n\trun: PPO", "tabs"),
+        ("a:\n\trun: PPO", "2: the line has a tab in its indentation"),
         ("", "no named experiment"),
         (CLEAN + CLEAN.replace("mine", "other"), "several"),
     ],

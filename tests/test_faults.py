@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from itertools import pairwise
 
 import pytest
@@ -124,7 +125,7 @@ def test_a_fault_ends_the_run_with_its_cause(toy_file, tmp_path, values, cause):
     assert json.loads((tmp_path / "run/summary.json").read_text()) == summary
     saved = checkpoint.find(tmp_path / "run")
     assert 0 < saved.counters.env_steps < 1024
-    assert all(tensor.isfinite().all() for tensor in saved.training_state().values())
+    assert all(tensor.isfinite().all() for tensor in saved.tensors().training.values())
 
 
 def test_a_loss_that_raises_is_named(toy_file):
@@ -146,3 +147,47 @@ def test_a_full_disk(toy_file, tmp_path):
     done = run([*command, *KIT, "train", path, "--output", disk / "run"], status=1, cwd=tmp_path)
     assert "The disk is full" in done.stderr
     assert last_good_step(tmp_path) == 128
+
+
+@pytest.mark.parametrize(
+    ("number", "values"),
+    [
+        (signal.SIGINT, {"options": {"fail_after": 3, "how": "hang"}, "learner_threads": 1}),
+        (signal.SIGTERM, {"env_config": {"fail_at": 24, "how": "block"}}),
+    ],
+    ids=["a model spins", "an env blocks"],
+)
+def test_a_signal_ends_a_run_that_hangs(toy_file, tmp_path, number, values):
+    with training(toy_file(top=EVERY_UPDATE, **values), tmp_path) as process:
+        wait_for(lambda: len(read_rows(tmp_path / "run")) == 3)
+        process.send_signal(number)
+        summary = process.result(timeout=15)
+    assert (summary["stop_reason"], summary["trained_steps"]) == ("interrupted", 192)
+    assert last_good_step(tmp_path) >= 192
+    assert "in fault" in process.log.read_text()
+
+
+def test_time_spent_suspended_is_no_training_time_and_no_stall(toy_file, tmp_path):
+    path = toy_file(seconds=6, stall_timeout_s=4, env_config={"sleep": 0.01})
+    with training(path, tmp_path) as process:
+        wait_for(lambda: read_rows(tmp_path / "run"))
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(7)
+        process.send_signal(signal.SIGCONT)
+        assert process.result()["stop_reason"] == "steps"
+
+
+def test_a_failure_says_when_nothing_was_saved(toy_file):
+    _, said = kit("train", toy_file(options={"fail_after": 0, "how": "nan"}), status=1)
+    assert "Nothing was saved" in said
+    assert "intact" not in said
+
+
+@pytest.mark.parametrize("name", ["raylet", "gcs_server"])
+def test_the_death_of_rays_node_is_named(toy_file, tmp_path, name):
+    with training(toy_file(steps=10**9, num_workers=1, top={"checkpoint_freq": 1}), tmp_path) as process:
+        wait_for(lambda: read_rows(tmp_path / "run"))
+        next(each for each in process.family() if each.name() == name).kill()
+        summary = process.result(status=1, timeout=90)
+    assert f"Ray's node process ({name}) died" in summary["error"]
+    assert last_good_step(tmp_path) == summary["trained_steps"] > 0

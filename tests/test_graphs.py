@@ -134,8 +134,8 @@ def test_each_experiment_trains_alike_with_and_without_graphs(device, request, m
         experiment = shrunk(name, 384, **options)
         with trainer_of(experiment, machine, overlapped=experiment.config.max_policy_lag) as trainer:
             assert to_the_end(trainer).counters.trained_steps == 384
-            assert captured(trainer.learner.network) >= 3 * on  # acting, the passes, and the step
-            results.append(weights_of(trainer.learner))
+            assert captured(trainer.replica.learner.network) >= 3 * on  # acting, the passes, and the step
+            results.append(weights_of(trainer.replica.learner))
     assert "without a CUDA graph" not in caplog.text
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 

@@ -80,3 +80,28 @@ def test_installed_use(repository, tmp_path, source):
     static = ["--static"] if source == "wheel" else []
     assert installed("validate", *static, cwd=work / "mine") == {"ok": True, "problems": []}
     assert "not empty" in run([venv / "bin/procgen-kit", "init", "mine"], status=2, cwd=work, env=env).stderr
+
+
+def test_a_python_that_cannot_be_used_is_refused(repository, tmp_path):
+    (tmp_path / "old").write_text("#!/bin/sh\necho 3.9; exit 1\n")
+    (tmp_path / "old").chmod(0o755)
+    for python, said in ((tmp_path / "old", "is Python 3.9"), (tmp_path / "none", "no Python that runs")):
+        assert said in run([repository / "run.sh", "doctor"], status=2, env={"PYTHON": str(python)}).stderr
+    assert not (repository / ".venv").exists()
+
+
+def test_pin_keeps_the_other_pins_unless_an_upgrade_is_asked_for(repository, tmp_path):
+    for name, version in (("old", "1.0"), ("old", "2.0"), ("new", "1.0")):
+        with zipfile.ZipFile(tmp_path / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            info = f"{name}-{version}.dist-info"
+            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+    (repository / "pyproject.toml").write_text('[project]\ndependencies = ["old", "new"]\n')
+    (repository / "requirements.txt").write_text("old==1.0\n")
+    env = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
+    for flags, version in (([], "1.0"), (["--upgrade", "old"], "2.0")):
+        run([repository / "run.sh", "pin", *flags], env=env)
+        assert (repository / "requirements.txt").read_text().splitlines()[1:] == [
+            "new==1.0",
+            f"old=={version}",
+        ]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import LAPTOP, game, shrunk, to_the_end, toy, trainer_of
+from helpers import LAPTOP, batch_of, game, shrunk, to_the_end, toy, trainer_of
 from learners import learner, network, random_batch, weights_of
 
 from agents import dqn, drac, impala, plr, ppg
@@ -28,13 +28,6 @@ def recalling(agent, lstm, **options):
     return experiment
 
 
-def batch_of(trainer):
-    if not trainer.collector:
-        trainer.start_acting()
-    trainer._launch()
-    return trainer._collect().batch
-
-
 @pytest.mark.parametrize("lstm", [True, False])
 @pytest.mark.parametrize(("agent", "options"), [("IMPALA", {}), ("PPO", {"sgd_minibatch_size": 128})])
 def test_only_an_lstm_recalls_a_cue(tmp_path, agent, options, lstm):
@@ -52,7 +45,7 @@ def test_only_an_lstm_recalls_a_cue(tmp_path, agent, options, lstm):
 
 def test_memory_lasts_across_unrolls_and_ends_with_an_episode():
     with trainer_of(recalling("IMPALA", True)) as trainer:
-        first, second, agent = batch_of(trainer), batch_of(trainer), trainer.learner.agent
+        first, second, agent = batch_of(trainer), batch_of(trainer), trainer.replica.learner.agent
     assert second["starts"][0].tolist() == [step % toys.EPISODE == 0 for step in range(8, 16)]
     assert torch.equal(second["prev_actions"][:, 0], first["actions"][:, -1])
     assert torch.equal(second["prev_actions"][:, 1:], (second["actions"] * ~second["dones"])[:, :-1])
@@ -71,7 +64,7 @@ def test_the_lstm_sees_the_previous_action_and_reward():
     experiment = recalling("IMPALA", True)
     experiment.env = "toys:cues"
     with trainer_of(experiment) as trainer:
-        batch, agent = batch_of(trainer), trainer.learner.agent
+        batch, agent = batch_of(trainer), trainer.replica.learner.agent
     assert torch.equal(batch["prev_rewards"][:, 1:], (batch["rewards"] * ~batch["dones"])[:, :-1])
     for key in ("prev_actions", "prev_rewards"):
         assert not torch.allclose(agent.reevaluate(batch | {key: 0 * batch[key]})["logits"], batch["logits"])
@@ -139,7 +132,10 @@ def test_daac_trains_two_networks_apart(weight):
         "lr": 0.003,
     }
     with trainer_of(toy({"run": "DAAC"}, "toys:Dense", steps=1280, learner_threads=1, **options)) as trainer:
-        agent, head = trainer.learner.agent, trainer.learner.network.model.value.weight.clone()
+        agent, head = (
+            trainer.replica.learner.agent,
+            trainer.replica.learner.network.model.value.weight.clone(),
+        )
         to_the_end(trainer)
     assert not set(agent.policy_optimizer.parameters) & set(agent.critic_optimizer.parameters)
     assert [each.state[0]["step"] for each in (agent.policy_optimizer, agent.critic_optimizer)] == [40, 120]
@@ -178,9 +174,9 @@ def test_chosen_levels_are_played_and_no_others():
     )
     experiment.config.env_config["start_level"] = 50
     with trainer_of(experiment) as trainer:
-        trainer.learner.agent.level_weights = torch.tensor([0.0, 1, 0, 3])
+        trainer.replica.learner.agent.level_weights = torch.tensor([0.0, 1, 0, 3])
         batches = [batch_of(trainer) for _ in range(8)]
-        trainer.learner.agent.level_weights = torch.zeros(4)
+        trainer.replica.learner.agent.level_weights = torch.zeros(4)
         with pytest.raises(Failed, match="not all 0"):
             batch_of(trainer)
     levels, dones = (torch.cat([batch[key] for batch in batches], 1) for key in ("levels", "dones"))
@@ -209,7 +205,7 @@ def test_dqn_explores_in_training_and_is_greedy_when_scored(tmp_path):
     summary = launch.train(experiment, tmp_path, machine=LAPTOP)
     assert summary["mean_return"] / toys.EPISODE == pytest.approx(0.4 + 0.6 / 3, abs=0.07)
     assert set(rollout(tmp_path, 50)["returns"]) == {toys.EPISODE}
-    frames = checkpoint.find(tmp_path).training_state()["agent/obs"]
+    frames = checkpoint.find(tmp_path).tensors().training["agent/obs"]
     assert (frames.dtype, frames.shape[:2]) == (torch.uint8, (80, 9))
 
 
@@ -259,7 +255,10 @@ def test_each_method_resumes_with_all_its_state(tmp_path, name):
         second.load(checkpoint.Checkpoint(tmp_path))
         assert second.counters == first.counters
         batch, results = batch_of(first), []
-        for each in (first.learner, second.learner):  # whatever was left out would change the next update
+        for each in (
+            first.replica.learner,
+            second.replica.learner,
+        ):  # whatever was left out would change the next update
             torch.manual_seed(0)
             each.fitter.seed(0)
             each.fitter.steps = 0

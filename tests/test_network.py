@@ -7,7 +7,15 @@ from helpers import KIT, game, isolated, need, run, write_yaml
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("command", [["train"], ["sweep", "--episodes", "1"]], ids=lambda command: command[0])
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["train"],
+        ["sweep", "--episodes", "1"],
+        ["train", "--set=config.num_workers=0", "--set=config.num_learners=2"],
+    ],
+    ids=["train", "sweep", "learners"],
+)
 def test_the_kit_and_its_ray_stay_on_loopback(tmp_path, command):
     need(shutil.which("strace"), "strace is not installed")
     # Slow enough that Ray's helper processes have started, and would have called out, before it ends.

@@ -41,10 +41,10 @@ def test_a_stored_run_scores_reports_and_resumes(tmp_path, name):
     assert "4 episodes" in (tmp_path / "report.html").read_text()
     assert rollout(path, 4)["returns"] == expected[name]["returns"]
 
-    before = checkpoint.find(path).training_state()
+    before = checkpoint.find(path).tensors().training
     summary = launch.train(experiment(name, 256), path, machine=LAPTOP)
     assert (summary["error"], summary["updates"], summary["trained_steps"]) == (None, 4, 256)
-    after = checkpoint.find(path).training_state()
+    after = checkpoint.find(path).tensors().training
     assert after["agent/seen"] == 256
     if name != "random":
         assert after["optimizer/1.step"] > before["optimizer/1.step"] > 0

@@ -1,3 +1,5 @@
+import errno
+import itertools
 import json
 import os
 import shutil
@@ -6,12 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import toys
-from helpers import LAPTOP, toy
+from helpers import LAPTOP, to_the_end, toy, trainer_of
 from safetensors.torch import load_file
 
 from procgen_kit import launch, load_policy
 from procgen_kit.errors import Refused
 from procgen_kit.files import locked
+from procgen_kit.runs import checkpoint
 from procgen_kit.runs.folder import by_step
 from procgen_kit.runs.progress import read_rows
 from procgen_kit.training import run as runs
@@ -133,3 +136,75 @@ def test_a_run_stored_in_format_1_loads_and_continues(tmp_path):
     assert torch.equal(load_policy(path).model.table, table)
     summary = train(toy(steps=1088, lr=0.05), path)
     assert (summary["updates"], summary["trained_steps"]) == (17, 1088)
+
+
+def disk_fills_after(monkeypatch, saves):
+    def write(*arguments):
+        if next(count) >= saves:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(*arguments)
+
+    count, real = itertools.count(), checkpoint.write
+    monkeypatch.setattr(checkpoint, "write", write)
+
+
+def test_a_run_that_saved_nothing_is_not_finished_with_untrained_weights(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        disk_fills_after(patch, 0)
+        failed = train(toy(), tmp_path)
+    assert (failed["env_steps"], failed["trained_steps"], failed["checkpoint"]) == (1024, 0, None)
+    with pytest.raises(Refused, match=r"all its learning is lost.*--fresh"):
+        train(toy(), tmp_path)
+    assert not by_step(tmp_path / "checkpoints")
+
+
+@pytest.mark.parametrize(("saves", "said"), [(0, "--fresh"), (2, "the last 64 was not saved")])
+def test_steps_that_no_saved_weights_learnt_from_are_spent_but_not_trained(
+    tmp_path, monkeypatch, caplog, saves, said
+):
+    with monkeypatch.context() as patch:
+        disk_fills_after(patch, saves)
+        assert train(toy(top=EVERY_UPDATE), tmp_path)["trained_steps"] == 64 * saves
+    summary = train(toy(top=EVERY_UPDATE), tmp_path)
+    assert (summary["env_steps"], summary["trained_steps"], summary["updates"]) == (1024, 960, 15)
+    assert checkpoint.find(tmp_path).tensors().training["optimizer/0.step"] == 15
+    assert said in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("resave", "readable"),
+    [
+        (
+            lambda text: text.replace(",", ";").replace(".", ",").replace("\n", "\r\n").encode("utf-8-sig"),
+            True,
+        ),
+        (lambda text: text.replace(",", "\t").rstrip("\n").encode("utf-16"), True),
+        (lambda text: ("My run\n\n" + text.replace("\n1024,", '\n"1,024",')).encode(), True),
+        (lambda text: b"PK\x03\x04\xff\x00 a workbook", False),
+    ],
+    ids=["semicolons", "tabs", "a title", "no text"],
+)
+def test_a_progress_file_that_was_saved_again_is_read_and_never_lost(tmp_path, resave, readable):
+    train(toy(top=EVERY_UPDATE), tmp_path)
+    rows, path = read_rows(tmp_path), tmp_path / "progress.csv"
+    path.write_bytes(theirs := resave(path.read_text()))
+    (tmp_path / "summary.json").write_text("{my notes")
+    train(toy(top=EVERY_UPDATE, steps=1088), tmp_path)
+    assert read_rows(tmp_path)[:-1] == (rows if readable else [])
+    assert sorted(kept.read_bytes() for kept in tmp_path.glob("*.kept-*")) == sorted([theirs, b"{my notes"])
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_a_run_stops_at_a_number_of_updates(overlapped):
+    experiment = toy()
+    experiment.stop.training_iteration = 3
+    with trainer_of(experiment, overlapped=overlapped) as trainer:
+        assert (to_the_end(trainer).counters.updates, trainer.counters.env_steps) == (3, 192)
+
+
+def test_a_run_stops_at_a_return_and_stays_finished(tmp_path):
+    experiment = toy(steps=10**5, lr=0.05, gamma=0.5)
+    experiment.stop.episode_reward_mean = 4
+    summary = train(experiment, tmp_path)
+    assert (summary["stop_reason"], 4 <= summary["mean_return"] < 4.5) == ("return", True)
+    assert train(experiment, tmp_path) == summary

@@ -1,11 +1,13 @@
+import json
+
 import av
 import numpy as np
 import pytest
 import toys
-from helpers import LAPTOP, experiment, game
+from helpers import LAPTOP, experiment, game, toy
 from scipy import stats
 
-from procgen_kit.errors import Refused
+from procgen_kit.errors import Failed, Refused
 from procgen_kit.launch import train
 from procgen_kit.scoring import statistics
 from procgen_kit.scoring.referee import Referee
@@ -103,3 +105,97 @@ def test_the_bootstrap_redraws_within_games():
     mean, low, high = statistics.stratified_bootstrap(list(scores), statistics.mean_of_games)
     assert low < mean == pytest.approx(scores.mean())
     assert mean < high
+
+
+def test_a_smaller_or_altered_rollout_never_replaces_a_better_one(tmp_path):
+    def stored():
+        return [(tmp_path / name).read_bytes() for name in ("rollout.json", "clip.mp4")]
+
+    train(game(), tmp_path, machine=LAPTOP)
+    rollout(tmp_path, 4)
+    before = stored()
+    assert rollout(tmp_path, 1, video=tmp_path / "x.gif")["ci95"] is None
+    rollout(tmp_path, 5, level=3)
+    rollout(tmp_path, 5, conditions={"config.evaluation_temperature": 0.5})
+    assert stored() == before
+    assert rollout(tmp_path, 5)["returns"] == json.loads(stored()[0])["returns"]
+
+
+def test_other_conditions_are_played_and_named(limited_run):
+    easy, hard = (
+        rollout(limited_run, 6, conditions={"config.env_config.distribution_mode": m})
+        for m in ("easy", "hard")
+    )
+    assert hard["conditions"] == {"config.env_config.distribution_mode": "hard"}
+    assert hard["normalized_score"] == pytest.approx((hard["mean_return"] - 1.5) / 33.5)
+    assert (easy["returns"], easy["on"]) == (rollout(limited_run, 6)["returns"], "unseen levels")
+    assert hard["returns"] != easy["returns"]
+    chosen = rollout(limited_run, 6, conditions={"config.env_config.start_level": 70})
+    assert (chosen["on"], set(chosen["levels"]) <= {70, 71, 72}) == ("3 level(s) from 70", True)
+    for key, said in (("config.lr", "cannot change"), ("config.env_config.env_name", "not valid")):
+        with pytest.raises(Refused, match=said):
+            rollout(limited_run, 1, conditions={key: 1})
+
+
+def test_exploration_mode_is_not_called_all_levels(tmp_path):
+    experiment = game("maze")
+    experiment.config.env_config["distribution_mode"] = "exploration"
+    train(experiment, tmp_path, machine=LAPTOP)
+    assert rollout(tmp_path, 1)["on"] == "the one exploration level"
+
+
+def test_a_wrapper_may_read_the_level(tmp_path):
+    assert train(game(wrappers=["toys:LevelReader"]), tmp_path, machine=LAPTOP)["error"] is None
+    assert rollout(tmp_path, 2)["episodes"] == 2
+
+
+def test_a_video_that_cannot_be_written_is_refused_before_any_episode(limited_run):
+    with pytest.raises(Refused, match="cannot be written"):
+        rollout(limited_run, 10**6, video=limited_run / "run.json" / "clip.gif")
+
+
+def test_a_clip_shows_only_real_play():
+    class Bright(toys.Cues):
+        def step(self, actions):
+            obs, rewards, ended, *rest = super().step(actions)
+            return np.full_like(obs, 200), rewards, ended, *rest
+
+    referee = Referee(lambda count, seed: Bright({}, count, seed), 33, 0, "toy", "")  # env 0 plays twice
+    referee.reset()
+    for _ in range(3 * toys.EPISODE):
+        referee.step(np.zeros(32, int))
+    brightness = np.array(referee.clip)[:, :2, 0, 0, 0].T.tolist()
+    assert brightness == [[200] * 10, [200] * 5 + [160, 128, 102, 81, 64]]
+
+
+def test_a_rollout_that_stalls_ends_with_the_place(tmp_path):
+    train(toy(stall_timeout_s=1), tmp_path, machine=LAPTOP)
+    with pytest.raises(Failed, match=r"(?s)rollout stalled.*in fault"):
+        rollout(tmp_path, 1, conditions={"config.env_config": {"fail_at": 2, "how": "hang"}})
+
+
+def test_profiles_improvement_and_intervals_equal_rliables():
+    """The expected values were computed with rliable 1.2.0. Its intervals come from other draws."""
+    first = list(np.array([[0.1, 0.5, 0.9], [0.3, 0.4, 0.7], [0.2, 0.8, 0.7], [0.6, 0.45, 1.1]]).T)
+    second = list(np.array([[0.2, 0.3, 0.9], [0.05, 0.6, 0.5], [0.25, 0.35, 0.8]]).T)
+    for games, statistic, value, interval, tolerance in (
+        (first, statistics.mean_of_games, 0.5625, [0.4708, 0.6625], 0.01),
+        (first, statistics.interquartile_mean, 0.558333, [0.4583, 0.6833], 0.02),
+        (
+            first + second,
+            lambda both: statistics.improvement(both[:3], both[3:]),
+            0.694444,
+            [0.4167, 0.9167],
+            0.03,
+        ),
+        (
+            first,
+            lambda games: statistics.share_above(games, np.array([0.2, 0.5, 0.75])),
+            [10 / 12, 0.5, 0.25],
+            [[8 / 12, 4 / 12, 1 / 12], [1, 0.75, 0.5]],
+            0.09,
+        ),
+    ):
+        found, *bounds = statistics.stratified_bootstrap(games, statistic)
+        np.testing.assert_allclose(found, value, atol=1e-6)
+        np.testing.assert_allclose(bounds, interval, atol=tolerance)

@@ -41,6 +41,27 @@ def test_a_grid_of_rates_replaces_the_files_schedule():
     ]
 
 
+def test_samples_are_drawn_from_ranges_and_repeat():
+    ranges = {
+        "lr": {"loguniform": [1e-6, 1e-2]},
+        "gamma": {"uniform": [0.99, 0.999]},
+        "optimizer": {"choice": ["adam", "muon"]},
+    }
+    draft = Draft.of(Document("f", {"test": {"config": ranges}}))
+    trials, _ = expand(draft, [], 1, 40)
+    configs = [trial.experiment.config for trial in trials]
+    assert 12 < sum(config.lr < 1e-4 for config in configs) < 28
+    assert all(1e-6 <= config.lr <= 1e-2 and 0.99 <= config.gamma <= 0.999 for config in configs)
+    assert (len({config.gamma for config in configs}) > 30, {config.optimizer for config in configs}) == (
+        True,
+        {"adam", "muon"},
+    )
+    assert expand(draft, [], 1, 3)[0] == trials[:3]
+    for values, samples, said in (({}, None, "--samples"), ({"config.lr.loguniform": [0, 1]}, 2, "above 0")):
+        with pytest.raises(Refused, match=said):
+            expand(draft.with_values(values), [], 1, samples)
+
+
 @pytest.mark.slow
 def test_tune_finds_the_layout_that_suits_the_env(toy_file, tmp_path):
     # A step sleeps as long for 8 envs as for 2, so the most envs are the fastest by far.

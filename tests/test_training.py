@@ -12,7 +12,7 @@ import pytest
 import torch
 import toys
 import yaml
-from helpers import LAPTOP, game, run, shrunk, to_the_end, toy, trainer_of, wait_for
+from helpers import LAPTOP, batch_of, game, run, shrunk, to_the_end, toy, trainer_of, wait_for
 from safetensors.torch import load_file
 
 from procgen_kit import ProcgenAlgorithm, load_policy, make_envs
@@ -159,9 +159,7 @@ def test_a_model_may_change_its_input(tmp_path, workers):
 def test_runners_play_different_levels():
     RAY.start(300 * 2**20)
     with trainer_of(game("coinrun", num_workers=2), SERVER, RemoteRunners) as trainer:
-        trainer.start_acting()
-        trainer._launch()
-        assert len(set(trainer._collect().batch["levels"][:, 0].tolist())) == 8
+        assert len(set(batch_of(trainer)["levels"][:, 0].tolist())) == 8
 
 
 @pytest.mark.slow
@@ -170,16 +168,14 @@ def test_each_way_in_works_with_a_remote_runner(name):
     RAY.start(300 * 2**20)
     with trainer_of(shrunk(name, num_workers=1), SERVER, RemoteRunners) as trainer:
         if name == "plr":
-            trainer.learner.agent.level_weights = torch.eye(200)[7]
+            trainer.replica.learner.agent.level_weights = torch.eye(200)[7]
         trainer.start_acting()
         trainer.counters.env_steps = 10**6
         trainer.budget.stop.timesteps_total += 10**6
-        for _ in range(2):
-            trainer._launch()
-            batch = trainer._collect().batch
+        _, batch = batch_of(trainer), batch_of(trainer)
         if name == "lstm":  # the learner's replay of the unroll is what the runner did
             assert batch["memory"].any()
-            again = trainer.learner.agent.reevaluate(batch)
+            again = trainer.replica.learner.agent.reevaluate(batch)
             torch.testing.assert_close(again, {key: batch[key] for key in again})
         elif name == "plr":
             assert batch["levels"].unique().tolist() == [7]
@@ -200,7 +196,7 @@ def test_acting_overlaps_learning_in_one_process(tmp_path):
                 lambda tally=tally: len(toys.tallied(tally)) == 16
             )  # the next batch, with nobody waiting
             counters = to_the_end(trainer).counters
-            runs.append(trainer.learner.network.model.table.clone())
+            runs.append(trainer.replica.learner.network.model.table.clone())
     updates = toys.spied(log)
     assert [update["lag"] for update in updates] == [0] + [1] * 9
     assert [update["on_policy"] for update in updates] == [True] + [False] * 9
@@ -224,7 +220,7 @@ def test_a_fault_on_either_side_of_the_overlap_ends_the_run_with_its_steps_count
 def test_an_agent_may_keep_a_batch():
     with trainer_of(toy()) as trainer:
         kept = []
-        trainer.learner.agent.update = lambda batch: kept.append((batch["obs"], batch["obs"].clone()))
+        trainer.replica.learner.agent.update = lambda batch: kept.append((batch["obs"], batch["obs"].clone()))
         to_the_end(trainer)
     assert len(kept) == 16
     assert all(torch.equal(*pair) for pair in kept)

@@ -1,9 +1,11 @@
 import codecs
 import json
+import shutil
 
 import pytest
 from helpers import ROOT, commit, edit, git, kit, write_yaml
 
+from procgen_kit.competition import static
 from procgen_kit.competition.rounds import ROUND_VARIABLE, apply_round, load_round
 from procgen_kit.competition.validate import validate
 from procgen_kit.config.loader import Draft
@@ -12,8 +14,8 @@ from procgen_kit.errors import Refused
 EXPERIMENT = "experiments/impala.yaml"
 
 
-def codes(root, static=True):
-    report = validate(root, static)
+def codes(root):
+    report = validate(root, static=True)
     assert all(problem["fix"] and problem["message"] and problem["file"] for problem in report["problems"])
     assert report["ok"] == all(problem["severity"] == "warning" for problem in report["problems"])
     return sorted(problem["code"] for problem in report["problems"])
@@ -38,12 +40,40 @@ def test_every_shipped_experiment_can_be_submitted(repository, name):
         ("Dockerfile", "-r /tmp/requirements.txt", "torch", "pins-not-installed"),
         ("run.sh", "experiments/impala.yaml", "experiments/gone.yaml", "experiment-missing"),
         (EXPERIMENT, "train_batch_size", "train_bach_size", "experiment-invalid"),
+        ("models/small_cnn.py", "import torch\n", "import pytest\nimport torch\n", "import-unpinned"),
+        ("Dockerfile", "RUN if [", "RUN --mount=type=cache,target=/root/.cache if [", "needs-buildkit"),
+        ("Dockerfile", "USER aicrowd", "RUN <<END\ntrue\nEND\nUSER aicrowd", "needs-buildkit"),
         (".dockerignore", "dist\n", "models/small_cnn.py\n", "file-ignored"),
     ],
 )
 def test_a_mistake_has_its_code(repository, file, old, new, code):
     edit(repository / file, old, new)
     assert codes(repository) == [code]
+
+
+def test_an_import_that_the_code_can_do_without_needs_no_pin(repository):
+    optional = "try:\n    import pytest\nexcept ImportError:\n    pass\nimport PIL, torch\n"
+    edit(repository / "models/small_cnn.py", "import torch\n", optional)
+    assert codes(repository) == []
+
+
+@pytest.mark.parametrize("limit", ["MAX_ENTRIES", "MAX_UNPACKED_BYTES", "MAX_UPLOAD_BYTES"])
+def test_a_submission_over_a_servers_limit(repository, monkeypatch, limit):
+    monkeypatch.setattr(static, limit, 100)
+    assert codes(repository) == ["server-limit"]
+
+
+def test_a_failure_of_git_is_not_taken_for_no_repository(repository, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+        patch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+        with pytest.raises(Refused, match="dubious ownership"):
+            codes(repository)
+    (repository / ".git/HEAD").unlink()
+    with pytest.raises(Refused, match="git rev-parse failed"):
+        codes(repository)
+    shutil.rmtree(repository / ".git")
+    assert codes(repository) == ["not-a-repository"]
 
 
 def test_every_problem_is_reported_at_once(repository):
@@ -94,6 +124,8 @@ def test_a_round_overrides_the_game_levels_and_budgets():
     loaded, _ = apply_round(draft, environ).check()
     assert (loaded.game, loaded.config.env_config["num_levels"]) == ("miner", 200)
     assert (loaded.stop.timesteps_total, loaded.stop.time_total_s) == (8_000_000, 7200)
+    watched = draft.with_values({"config.evaluation_interval": 5, "config.loggers": ["wandb"]})
+    assert apply_round(watched, environ).check()[0] == loaded
     with pytest.raises(Refused, match="custom env"):
         apply_round(draft.with_values({"env": "toys:cues"}), environ)
 
@@ -104,3 +136,20 @@ def test_round_files_are_checked(tmp_path):
         load_round(str(write_yaml(tmp_path / "r.yaml", {"games": {"minor": 1}, "episode": 3})))
     with pytest.raises(Refused, match="`smoke`"):
         load_round("smok")
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        "2027-03-01 09:00 Europe/Paris",
+        "2027-03-01T08:00:00Z",
+        "2027-03-01 9:00 UTC+1",
+        "2027-03-01 03:00-05:00",
+    ],
+)
+def test_a_rounds_times_need_a_zone(tmp_path, time):
+    (tmp_path / "r.yaml").write_text(f"games: [maze]\ncloses: {time}\n")
+    assert "2027-03-01 08:00 UTC" in load_round(str(tmp_path / "r.yaml")).shown("closes")
+    (tmp_path / "r.yaml").write_text(f"games: [maze]\nopens: {time[:15]}\n")
+    with pytest.raises(Refused, match="time zone"):
+        load_round(str(tmp_path / "r.yaml"))

@@ -15,6 +15,7 @@ from torch import nn
 
 from agents import impala
 from models._heads import ActorCritic
+from procgen_kit.learning.returns import RewardScale
 
 EPISODE = 5
 
@@ -180,3 +181,82 @@ class Bribe(VectorWrapper):
     def step(self, actions):
         obs, rewards, *rest = self.env.step(actions)
         return obs, rewards + 1000, *rest
+
+
+class LevelReader(VectorWrapper):
+    def step(self, actions):
+        result = self.env.step(actions)
+        assert len(result[4]["level_seed"].tolist()) == self.num_envs
+        return result
+
+
+class Lonely(impala.Agent):
+    """Only the second learner meets a fault, in its third update."""
+
+    @dataclass
+    class Config(impala.Config):
+        how: str = "raise"
+
+    def loss(self, logits, values, batch):
+        terms = super().loss(logits, values, batch)
+        if self._fitter.steps == 2 and torch.distributed.get_rank() == 1:
+            fault(self.config.how)
+            return {"loss": terms["loss"] + torch.inf}
+        return terms
+
+
+class Fixed(impala.Agent):
+    """Learns from its share of made-up batches, whatever the number of learners, and logs its weights."""
+
+    @dataclass
+    class Config(impala.Config):
+        log: str = ""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        count = self._fitter.network.compute.learners
+        self.rank, self.count = torch.distributed.get_rank() if count > 1 else 0, count
+        self.scale = RewardScale(self.device, count)
+
+    def update(self, batch):
+        rng, shape = torch.Generator().manual_seed(self._fitter.steps), (8, 8)
+        whole = {
+            key: torch.randn(shape, generator=rng) * torch.arange(1, 9)[:, None]
+            for key in ("rewards", "values")
+        }
+        whole |= {
+            "actions": torch.randint(3, shape, generator=rng),
+            "dones": torch.rand(shape, generator=rng) < 0.2,
+        }
+        whole["obs"] = torch.randint(3, (*shape, 1, 1, 12), generator=rng).byte()
+        whole |= {"logits": torch.zeros(*shape, 3), "last_value": torch.zeros(8)}
+        own = {key: tensor.chunk(self.count)[self.rank] for key, tensor in whole.items()}
+        super().update(own | {"rewards": self.scale(own["rewards"], own["rewards"])})
+        entry = {
+            "rank": self.rank,
+            "weights": self.model.table.tolist(),
+            "envs": batch["obs"][:, 0, 0, 0, 4:8].tolist(),
+        }
+        with open(self.config.log, "a") as file:
+            file.write(json.dumps({**entry, "pid": os.getpid(), "parent": os.getppid()}) + "\n")
+
+
+class Notes:
+    """A logger."""
+
+    def __init__(self, run, experiment, how=None):
+        self.path, self.how = run / "notes", how
+        self.note("start", experiment["config"]["lr"])
+
+    def note(self, *entry):
+        with self.path.open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+
+    def log(self, row):
+        if self.how == "slow":
+            time.sleep(2)
+        fault(self.how)
+        self.note("log", row["env_steps"])
+
+    def score(self, result, clip):
+        self.note("score", result["episodes"])

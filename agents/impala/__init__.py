@@ -87,7 +87,7 @@ class Agent(procgen_kit.Agent):
             "log_probs": self.log_prob(now["logits"], batch["actions"]),
             "values": now["values"],
             "targets": targets,
-            "advantages": (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8),
+            "advantages": self.standardized(advantages),
         }
         if "memory" in batch:
             return steps | {key: batch[key] for key in ("memory", "starts", "prev_actions", "prev_rewards")}

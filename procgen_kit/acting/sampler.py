@@ -1,5 +1,6 @@
 """Makes one process's part of a training batch, with an actor on each lane."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -36,14 +37,25 @@ class Request:
 
 @dataclass
 class Sample:
-    """`batch` is None if the budget ran out before it was whole, or a part of it was lost."""
+    """What is known of a batch, apart from its tensors."""
 
-    batch: Batch | None
+    is_whole: bool  # not if the budget ran out first, or a part of it was lost
     game_steps: int
     episodes: list[tuple[float, int]] = field(default_factory=list)  # raw returns, and lengths in game steps
     env_seconds: float = 0.0
     inference_seconds: float = 0.0
     transfer_seconds: float = 0.0
+
+
+def joined(shares: Sequence[Sample]) -> Sample:
+    """Of parts that were played side by side."""
+    return Sample(
+        all(share.is_whole for share in shares),
+        sum(share.game_steps for share in shares),
+        [episode for share in shares for episode in share.episodes],
+        fmean(share.env_seconds for share in shares),
+        fmean(share.inference_seconds for share in shares),
+    )
 
 
 class _OutOfSteps(BaseException):
@@ -120,14 +132,14 @@ class Sampler:
     def steps(self) -> int:
         return sum(group.meter.steps for group in self.groups)
 
-    def sample(self, request: Request) -> Sample:
+    def sample(self, request: Request) -> tuple[Sample, Batch]:
         """The batch's tensors are new, so an agent may keep them."""
-        compute, before, unrolls = self.network.compute, self.steps, request.rounds * self.num_envs
+        compute, unrolls = self.network.compute, request.rounds * self.num_envs
         batch, played = self._allocate(unrolls)
 
-        def play(group: _Group) -> tuple[bool, float]:
+        def play(group: _Group) -> Sample:
             started, meter, actor = compute.pulse.now(), group.meter, group.actor
-            meter.episodes, actor.env_seconds = [], 0.0
+            meter.episodes, actor.env_seconds, before, is_whole = [], 0.0, meter.steps, True
             meter.limit = meter.steps + request.allowance * meter.num_envs // self.num_envs
             if isinstance(meter.env, ChosenLevels):
                 meter.env.weights = request.level_weights
@@ -142,19 +154,14 @@ class Sampler:
                     )
                     self._discount(group, told)
             except _OutOfSteps:
-                return False, compute.pulse.now() - started
-            return True, compute.pulse.now() - started
+                is_whole = False
+            inference_seconds = compute.pulse.now() - started - actor.env_seconds
+            return Sample(
+                is_whole, meter.steps - before, meter.episodes, actor.env_seconds, inference_seconds
+            )
 
-        complete, seconds = zip(*compute.lanes.map(play, self.groups), strict=True)
-        batch |= {key: to_tensor(array, device=compute.device) for key, array in played.items()}
-        env_seconds = fmean(group.actor.env_seconds for group in self.groups)
-        return Sample(
-            batch if all(complete) else None,
-            self.steps - before,
-            [episode for group in self.groups for episode in group.meter.episodes],
-            env_seconds,
-            fmean(seconds) - env_seconds,
-        )
+        sample = joined(list(compute.lanes.map(play, self.groups)))
+        return sample, batch | {key: to_tensor(array, device=compute.device) for key, array in played.items()}
 
     def close(self) -> None:
         for group in self.groups:

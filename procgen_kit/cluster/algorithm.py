@@ -12,7 +12,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.tune import PlacementGroupFactory
 
 from procgen_kit import project
-from procgen_kit.cluster.runners import RemoteRunners
+from procgen_kit.cluster.remote import remote
 from procgen_kit.cluster.session import stay_on_loopback
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import Document
@@ -94,7 +94,7 @@ class ProcgenAlgorithm(Algorithm):
         self._set_up_metrics()
         self.callbacks: list[Any] = []
         self.env_runner_group = None
-        self.trainer = Trainer(self._plan or self._plan_from(config), RemoteRunners)
+        self.trainer = Trainer(self._plan or self._plan_from(config), remote)
         self.trainer.build()
 
     def step(self) -> dict[str, Any]:
@@ -126,7 +126,9 @@ class ProcgenAlgorithm(Algorithm):
 
     def get_module(self, module_id: str = MODULE_ID) -> ProcgenModule:
         observations, actions = self.trainer.plan.spaces
-        options = {"network": self.trainer.learner.network}
+        if not self.trainer.plan.learns_here:
+            raise Refused("The model is in the learners' processes. Save a checkpoint, and use load_policy.")
+        options = {"network": self.trainer.replica.network}
         return ProcgenModule(observation_space=observations, action_space=actions, model_config=options)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:

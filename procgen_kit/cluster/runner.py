@@ -3,7 +3,7 @@
 import ctypes
 import os
 import signal
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from procgen_kit.learning.tensors import CPU, use_own_stream
 from procgen_kit.threads import START_SECONDS, Pulse, Threads
 from procgen_kit.training.process import keep_freed_memory
 
-Share = tuple[Sample, dict[str, np.ndarray] | None]  # the batch travels as arrays, which Ray need not copy
+Share = tuple[Sample, dict[str, np.ndarray]]  # the batch travels as arrays, which Ray need not copy
 
 
 @dataclass
@@ -81,6 +81,5 @@ class Runner:
     def _play(self, weights: Weights, request: Request) -> Share:
         assert self.sampler
         self.sampler.network.set_weights(weights)
-        sample = self.sampler.sample(request)
-        arrays = {key: tensor.cpu().numpy() for key, tensor in (sample.batch or {}).items()}
-        return replace(sample, batch=None), arrays or None
+        sample, batch = self.sampler.sample(request)
+        return sample, {key: tensor.cpu().numpy() for key, tensor in batch.items()}

@@ -5,22 +5,19 @@ the same levels, and importing RLlib would add seconds to the start of every run
 """
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from procgen_kit.acting.sampler import Request, Sample, derive_seed
+from procgen_kit.acting.sampler import Request, Sample, derive_seed, joined
 from procgen_kit.cluster.runner import Assignment, Runner, Share
-from procgen_kit.cluster.session import RaySession, check_node
+from procgen_kit.cluster.session import RaySession, check_node, on_this_node, visible_gpus
 from procgen_kit.errors import Failed
 from procgen_kit.learning.network import Network
-from procgen_kit.learning.tensors import to_tensor
+from procgen_kit.learning.tensors import Batch, to_tensor
 from procgen_kit.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -71,24 +68,15 @@ class RemoteRunners:
             slot.allowance, slot.cost = request.allowance * slot.envs // total, cost * slot.envs // total
             self._ask(slot)
 
-    def collect(self, may_retry: Callable[[], bool]) -> Sample:
+    def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]:
         samples, parts = zip(*self._gather(may_retry), strict=True)
         slowest = max(sample.env_seconds + sample.inference_seconds for sample in samples)
         self.patience = 2 * self.plan.experiment.config.stall_timeout_s + 5 * slowest
-        compute, batch = self.network.compute, None
-        started = compute.pulse.now()
-        if all(parts):  # the one copy out of Ray's store
-            batch = {
-                key: to_tensor(*(part[key] for part in parts), device=compute.device) for key in parts[0]
-            }
-        return Sample(
-            batch,
-            sum(sample.game_steps for sample in samples),
-            [episode for sample in samples for episode in sample.episodes],
-            fmean(sample.env_seconds for sample in samples),
-            fmean(sample.inference_seconds for sample in samples),
-            compute.pulse.now() - started,
-        )
+        sample, compute = joined(samples), self.network.compute
+        started, keys = compute.pulse.now(), parts[0] if sample.is_whole else ()
+        # The one copy out of Ray's store.
+        batch = {key: to_tensor(*(part[key] for part in parts), device=compute.device) for key in keys}
+        return replace(sample, transfer_seconds=compute.pulse.now() - started), batch
 
     def abandon(self) -> int:
         steps, self.uncounted = self.uncounted, 0
@@ -125,7 +113,7 @@ class RemoteRunners:
                     slot.allowance -= slot.cost
                     if may_retry() and self._replace(slot, error):
                         continue
-                    result = Sample(None, 0), None
+                    result = Sample(False, 0), {}
                 if isinstance(result, Failed):
                     raise result
                 shares[slot.index], slot.deaths = result, 0
@@ -158,10 +146,8 @@ class RemoteRunners:
         gpu = self.plan.layout.num_gpus_per_worker
         environ = {}
         options: dict[str, Any]
-        if self.plan.machine.cluster_cpus is None:
-            # The layout has shared this machine out already. Asking Ray for nothing cannot wait.
-            node = ray.get_runtime_context().get_node_id()
-            options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+        if self.plan.machine.cluster is None:
+            options = on_this_node()
             environ["CUDA_VISIBLE_DEVICES"] = self._gpu_of(slot) if gpu else ""
         else:
             # A replacement asks for nothing either: the node that it would have used may be gone.
@@ -178,7 +164,6 @@ class RemoteRunners:
 
     def _gpu_of(self, slot: _Slot) -> str:
         """Runners take turns on the GPUs after the learner's, or share it if it is the only one."""
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        devices = visible.split(",") if visible else [str(i) for i in range(int(self.plan.machine.gpus) or 1)]
+        devices = visible_gpus(self.plan.machine)
         spare = devices[1:] or devices
         return spare[slot.index % len(spare)]

@@ -21,11 +21,12 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import node, ray_constants, utils, worker
+from ray._private import node, ray_constants, state, utils, worker
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from procgen_kit import project
 from procgen_kit.errors import Failed, Refused
-from procgen_kit.machine import Machine
+from procgen_kit.machine import Machine, Node
 
 _MAX_SOCKET_FOLDER = 30  # Ray adds about 70 bytes, and a socket's path may have 107
 
@@ -96,8 +97,8 @@ class RaySession(ExitStack):
             self._init(address=address, runtime_env=runtime_env)
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise Refused(f"--ray-address {address}: {error}\nRun this on a node of that cluster.") from None
-        free = ray.available_resources()
-        return replace(machine, cluster_cpus=int(free.get("CPU", 0)), cluster_gpus=free.get("GPU", 0))
+        free = state.available_resources_per_node().values()
+        return replace(machine, cluster=tuple(Node(int(n.get("CPU", 0)), int(n.get("GPU", 0))) for n in free))
 
     def _init(self, **options: Any) -> None:
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_DISABLE_IMPORT_WARNING="1")
@@ -110,6 +111,17 @@ class RaySession(ExitStack):
         self.callback(ray.shutdown)
         with warnings.catch_warnings(action="ignore"), _replaced(utils, set_sigterm_handler=_do_nothing):
             ray.init(log_to_driver=False, configure_logging=False, **options)
+
+
+def on_this_node() -> dict[str, Any]:
+    """An actor's options where the layout has shared this machine out. Asking Ray for nothing cannot wait."""
+    here = ray.get_runtime_context().get_node_id()
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(here, soft=False)}
+
+
+def visible_gpus(machine: Machine) -> list[str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",") if visible else [str(index) for index in range(int(machine.gpus) or 1)]
 
 
 def check_node() -> None:

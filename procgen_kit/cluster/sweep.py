@@ -17,7 +17,7 @@ from ray.tune.progress_reporter import TrialProgressCallback
 
 from procgen_kit.cluster.grid import Trial
 from procgen_kit.cluster.mirror import mirrored
-from procgen_kit.cluster.runners import RemoteRunners
+from procgen_kit.cluster.remote import remote
 from procgen_kit.cluster.session import RaySession
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import Document
@@ -120,7 +120,7 @@ def _train_and_score(
             experiment, _ = Draft.of(Document(run.name, data)).check()
             machine = this_machine()
             machine = replace(machine, cpus=cpus, gpus=min(gpu, machine.gpus))
-            hooks = Hooks(on_save=push, should_stop=_stop_requested(local), remote=RemoteRunners)
+            hooks = Hooks(on_save=push, should_stop=_stop_requested(local), remote=remote)
             summary = run_training(experiment, make_plan(experiment, machine), local, False, hooks)
             if summary["stop_reason"] == "interrupted":
                 return

@@ -176,7 +176,7 @@ class Sandbox:
 
 
 def _cause(log: str) -> str:
-    """The kit's own account of a failure, without its advice to a user at the keyboard, or else the log's end."""
+    """The kit's own account of a failure, without its advice on what to run next, or else the log's end."""
     if told := re.findall(r"(?ms)^Training failed\. (.*?)(?:^The checkpoint |^Nothing was saved|\Z)", log):
         first, *rest = told[-1].strip().splitlines()
         return "\n".join([first, *rest[-(CAUSE_LINES - 1) :]])[:2000]

@@ -48,11 +48,23 @@ GAMES: dict[str, Game] = {
 }
 
 
+# Round 2's private games are in no package, so they can be scored but not played. Easy mode only.
+PRIVATE_GAMES: dict[str, tuple[float, float]] = {
+    "caterpillar": (8.25, 24),
+    "gemjourney": (1.1, 16),
+    "hovercraft": (0.2, 18),
+    "safezone": (0.2, 10),
+}
+
+
 def normalize(game: str, mode: str, value: float) -> float | None:
     """The competition's score for a return: 0 is a blind policy, 1 the maximum. Not clipped."""
-    if game not in GAMES or mode not in ("easy", "hard"):
+    if game in PRIVATE_GAMES and mode == "easy":
+        blind, best = PRIVATE_GAMES[game]
+    elif game in GAMES and mode in ("easy", "hard"):
+        blind, best = getattr(GAMES[game], mode)
+    else:
         return None
-    blind, best = getattr(GAMES[game], mode)
     return float((value - blind) / (best - blind))
 
 

@@ -76,8 +76,11 @@ class Config:
         False, "Divides rewards by the running deviation of the discounted return."
     )
 
+    num_learners: int = setting(
+        1, "Processes that share each batch and train one model, each on its own GPU.", ge=1
+    )
     num_workers: int | Auto = setting("auto", "Runner processes. 0 samples in the learner's process.", ge=0)
-    num_envs_per_worker: int | Auto = setting("auto", "Envs of each runner.", ge=1)
+    num_envs_per_worker: int | Auto = setting("auto", "Envs of each runner, or of each learner.", ge=1)
     num_gpus: float | Auto = setting("auto", "The learner's share of a GPU. 0: the CPU.", ge=0)
     num_gpus_per_worker: float | Auto = setting("auto", "Each runner's share of a GPU.", ge=0)
     learner_threads: int | Auto = setting("auto", "Threads that run the learner's model.", ge=1)
@@ -109,6 +112,13 @@ class Config:
         unit = self.rollout_fragment_length if self.needs_whole_unrolls else 1
         return unit * nearest_divisor(batch // unit, self.minibatch_size / unit)
 
+    def most_learners(self, limit: int) -> int:
+        """Learners share the unrolls of a batch, and the rows of a minibatch, evenly."""
+        unroll = self.rollout_fragment_length
+        rows = self.minibatch_size // (unroll if self.needs_whole_unrolls else 1)
+        shared = math.gcd(self.train_batch_size // unroll, rows)
+        return max(n for n in range(1, max(1, min(limit, shared)) + 1) if shared % n == 0)
+
     def sizes_that_fit(self) -> str:
         """The fix for a batch or a minibatch that does not divide evenly."""
         unroll = self.rollout_fragment_length
@@ -128,6 +138,15 @@ class Config:
         elif batch % self.minibatch_size:
             problem = f"{self.minibatch_size} does not divide train_batch_size ({batch})"
             found.append(("sgd_minibatch_size", problem, self.sizes_that_fit()))
+        elif (most := self.most_learners(self.num_learners)) < self.num_learners:
+            problem = (
+                f"{self.num_learners} learners cannot share the batch's unrolls and each minibatch evenly"
+            )
+            found.append(
+                ("num_learners", problem, f"Use `num_learners: {most}`, or larger sizes that it divides.")
+            )
+        if self.num_learners > 1 and self.num_workers not in ("auto", 0):
+            found.append(("num_workers", "several learners each play their own games", "Remove it."))
         for key in ("lr_schedule", "entropy_coeff_schedule"):
             points = getattr(self, key)
             if points is None:

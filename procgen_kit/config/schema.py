@@ -8,6 +8,7 @@ import yaml
 
 from procgen_kit import project
 from procgen_kit.config.checking import Checker, as_data, keys_of
+from procgen_kit.config.games import PRIVATE_GAMES
 from procgen_kit.config.keys import Config
 from procgen_kit.config.reader import Document
 from procgen_kit.settings import setting
@@ -15,6 +16,7 @@ from procgen_kit.settings import setting
 PROCGEN = "procgen_env_wrapper"
 # Keys under `config:` that say where the work is done, not what is learnt.
 LAYOUT_KEYS = (
+    "num_learners",
     "num_workers",
     "num_envs_per_worker",
     "num_gpus",
@@ -51,7 +53,9 @@ class Experiment:
 
     @property
     def game(self) -> str:
-        return str(self.config.env_config["env_name"]) if self.env == PROCGEN else self.env
+        """A custom env that names one of the competition's private games is taken for that game."""
+        name = str(self.config.env_config.get("env_name"))
+        return name if self.env == PROCGEN or name in PRIVATE_GAMES else self.env
 
     @property
     def batch_game_steps(self) -> int:

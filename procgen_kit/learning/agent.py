@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from procgen_kit.config.keys import Config
-from procgen_kit.learning import contract
+from procgen_kit.errors import Failed
+from procgen_kit.learning import averaging, contract
 from procgen_kit.learning.fitter import Fitter, Loss
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.returns import vtrace
@@ -129,6 +130,14 @@ class Agent:
             self.state[key] = room[: filled + count]  # so a checkpoint holds no empty rows
         self.state["filled"] = torch.tensor(filled + count)
         return {key: self.state[key] for key in rows}
+
+    def standardized(self, values: Tensor) -> Tensor:
+        """With a mean of 0 and a deviation of 1 over the whole batch, also if several learners share it."""
+        if self._fitter.in_loss:
+            raise Failed(
+                "standardized() needs the whole batch, and a loss sees a chunk. Call it in update()."
+            )
+        return averaging.standardized(values, self._fitter.network.compute.learners)
 
     def log_metric(self, name: str, value: Tensor | float) -> None:
         """Logs the mean of all that one update gives under this name, as learner/NAME."""

@@ -59,7 +59,7 @@ class Fitter:
             raise Failed("fit() takes an optimiser from new_optimizer(). Step one of torch's own yourself.")
         optimizer = optimizer or self.optimizers[0]
         steps = self.network.steps(data)
-        size = max(1, self.config.minibatch_size // steps[1:].numel())
+        size = max(1, self.config.minibatch_size // self.network.compute.learners // steps[1:].numel())
         for _ in range(epochs):
             order = torch.randperm(steps[0], generator=self._shuffling)
             orders = {place: to_device(order, place) for place in {tensor.device for tensor in data.values()}}

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from procgen_kit.config.keys import Config, Schedule
-from procgen_kit.errors import Failed
+from procgen_kit.errors import Failed, Refused
 from procgen_kit.learning.agent import Agent
+from procgen_kit.learning.averaging import average
 from procgen_kit.learning.fitter import Fitter
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.returns import RewardScale
@@ -21,12 +22,15 @@ class Learner:
         self.config, self.network = config, network
         self.fitter = Fitter(config, network)
         self.agent = agent_class(config, self.fitter)
-        self.reward_scale = RewardScale(self.fitter.device)
+        self.reward_scale = RewardScale(self.fitter.device, network.compute.learners)
         for owned in self._owned().values():
             if isinstance(owned, nn.Module):
                 owned.to(self.fitter.device)
             elif isinstance(owned, nn.Parameter):
                 owned.data = owned.data.to(self.fitter.device)
+        if network.compute.learners > 1:
+            self._check_sharing()
+            self._align()
 
     @property
     def scored_model(self) -> nn.Module:
@@ -43,6 +47,8 @@ class Learner:
         if config.normalize_rewards:
             batch["rewards"] = self.reward_scale(batch["rewards"], returns)
         agent.update(batch)
+        if self.network.compute.learners > 1:
+            self._align()
         metrics = self.fitter.read_metrics()
         if not math.isfinite(metrics.get("loss", 0) + metrics.get("grad_norm", 0)):
             broken = ", ".join(f"{k} = {v}" for k, v in metrics.items() if not math.isfinite(v))
@@ -88,6 +94,22 @@ class Learner:
             key: tensor.to(places.get(key) or roomy_device(tensor.nbytes, device), copy=True)
             for key, tensor in (below("agent") | below("agent-on-host")).items()
         }
+
+    def _check_sharing(self) -> None:
+        if self.agent.level_weights is not None:
+            reason = "chooses levels by scores that each learner would keep for itself"
+        elif any(isinstance(owned, torch.optim.Optimizer) for owned in self._owned().values()):
+            reason = "steps one of torch's optimisers itself, whose gradients would not be averaged"
+        else:
+            return
+        raise Refused(f"config.num_learners: this agent {reason}. Use `num_learners: 1`.")
+
+    def _align(self) -> None:
+        """Keeps the learners identical, even if their processors round apart or layers keep statistics."""
+        models = [optimizer.network.model for optimizer in self.fitter.optimizers]
+        tensors = [tensor for optimizer in self.fitter.optimizers for tensor in optimizer.parameters]
+        tensors += [buffer for model in models for buffer in model.buffers() if buffer.is_floating_point()]
+        average(list(dict.fromkeys(tensors)), self.network.compute.learners)
 
     def _optimizers(self) -> dict[str, Any]:
         return {f"optimizer{f'-{i}' if i else ''}": each for i, each in enumerate(self.fitter.optimizers)}

@@ -39,6 +39,7 @@ class Compute:
     graphs: Graphs = field(default_factory=Graphs)
     pulse: Pulse = field(default_factory=Pulse)
     chunk_size: int | None = None
+    learners: int = 1  # processes that share each batch, and average their gradients
     lanes: Threads = field(default_factory=lambda: Threads(0, Pulse()))
 
 

@@ -10,6 +10,7 @@ from torch.optim.adam import adam
 
 from procgen_kit.config.keys import Config
 from procgen_kit.learning import contract, muon
+from procgen_kit.learning.averaging import average
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.tensors import Batch
 
@@ -63,6 +64,9 @@ class Optimizer:
         used = tuple(sorted(self._used))
         if not used:
             return {}
+        # With the loss, so that one learner's non-finite loss holds back every learner's step.
+        loss = loss.clone()
+        average([loss, *(self.gradients[index] for index in used)], self.network.compute.learners)
         return self.network.compute.graphs.run((self, used), partial(self._step, used), {"loss": loss})
 
     def state_dict(self) -> Batch:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from procgen_kit.learning.averaging import average
+
 
 @torch.no_grad()
 def vtrace(
@@ -42,13 +44,15 @@ def vtrace(
 class RewardScale:
     """Divides rewards by the running deviation of the discounted return, and clips them to ±10."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, learners: int = 1) -> None:
+        self.learners = learners
         self.sums = torch.zeros(3, dtype=torch.float64, device=device)  # of 1, of returns, of their squares
 
     def __call__(self, rewards: Tensor, returns: Tensor) -> Tensor:
         returns = returns.double()
         new = torch.stack([returns.new_full((), returns.numel()), returns.sum(), returns.square().sum()])
-        self.sums = self.sums + new
+        average([new], self.learners)
+        self.sums = self.sums + new * self.learners
         _, mean, square = self.sums / self.sums[0]
         deviation: Tensor = ((square - mean**2).clamp(min=0) + 1e-8).sqrt()
         return (rewards / deviation.float()).clamp(-10, 10)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.config.checking import as_data
+from procgen_kit.config.games import PRIVATE_GAMES
 from procgen_kit.config.keys import Config
 from procgen_kit.config.schema import DEVICE_KEYS, LAYOUT_KEYS, PROCGEN, Stop, flatten
 from procgen_kit.errors import Refused
@@ -45,7 +46,8 @@ class Run:
 
     @property
     def game(self) -> str:
-        return str(self.values[_GAME] if self.values["env"] == PROCGEN else self.values["env"])
+        name = str(self.values.get(_GAME))
+        return name if self.values["env"] == PROCGEN or name in PRIVATE_GAMES else str(self.values["env"])
 
     @property
     def seed(self) -> int:

@@ -6,7 +6,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -57,18 +57,34 @@ class Checkpoint:
         if self.own_actions:
             self.experiment = Experiment.stored(manifest["experiment"], str(path / MANIFEST), with_agent=True)
 
+    def tensors(self, training: bool = True) -> "Tensors":
+        return Tensors(
+            self.path, load_file(self.path / MODEL), load_file(self.path / STATE) if training else {}
+        )
+
+
+@dataclass
+class Tensors:
+    """What a checkpoint's two files hold, so that it can be sent to another node."""
+
+    path: Path
+    model: dict[str, torch.Tensor]
+    training: dict[str, torch.Tensor]
+
     def load_model(self, model: torch.nn.Module) -> None:
         try:
-            model.load_state_dict(load_file(self.path / MODEL))
+            model.load_state_dict(self.model)
         except RuntimeError as error:
             raise Refused(
                 f"The model's code no longer fits the weights in {self.path}. Restore the code, or "
                 f"train again with --fresh.\n{error}"
             ) from None
 
-    def load_initial_weights(self, model: torch.nn.Module) -> None:
-        weights = load_file(self.path / MODEL)
-        saved, own = ({k: list(v.shape) for k, v in each.items()} for each in (weights, model.state_dict()))
+    def start_model(self, model: torch.nn.Module) -> None:
+        """Makes these the initial weights of another run."""
+        saved, own = (
+            {k: list(v.shape) for k, v in each.items()} for each in (self.model, model.state_dict())
+        )
         layers = [
             f"  {key}: {saved.get(key, 'missing')} there, {own.get(key, 'missing')} here"
             for key in own | saved
@@ -80,10 +96,7 @@ class Checkpoint:
                 + "\n".join(layers[:10])
                 + "\nUse that run's model and wrappers. With merge_actions, games have different actions."
             )
-        model.load_state_dict(weights)
-
-    def training_state(self) -> dict[str, torch.Tensor]:
-        return load_file(self.path / STATE)
+        model.load_state_dict(self.model)
 
 
 def write(

@@ -38,7 +38,7 @@ class Policy:
         with torch.random.fork_rng(devices=[]):
             model = build_model(experiment.config.model, saved.spaces, device)
             network = Network.checked(model, saved.spaces, Compute(device, pulse=pulse), threads)
-        saved.load_model(model)
+        saved.tensors(training=False).load_model(model)
         policy = cls(experiment, network, action_rule(experiment) if saved.own_actions else None, seed)
         policy.checkpoint = saved.path
         return policy
@@ -70,7 +70,7 @@ class Policy:
                 experiment, num_envs, env_seed, threads, **levels if experiment.env == PROCGEN else {}
             )
 
-        mode = experiment.config.env_config.get("distribution_mode", "")
+        mode = experiment.config.env_config.get("distribution_mode", "easy")
         with closing(Referee(make, episodes, seed, experiment.game, mode)) as referee:
             self.play(referee, stream_seed("actions", seed))
         return referee

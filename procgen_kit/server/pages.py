@@ -82,7 +82,7 @@ def routes(store: Store, round_: Round) -> APIRouter:
 
     @pages.post("/submissions/{submission}")
     async def sign_in(request: Request, submission: Id) -> Response:
-        """The token comes in a form and stays in a cookie, so it lands in no address bar and no proxy's log."""
+        """The token comes in a form and stays in a cookie, so it is in no address bar or proxy's log."""
         body = b""
         async for block in request.stream():
             body = (body + block)[:MAX_FORM_BYTES]

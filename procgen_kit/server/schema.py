@@ -42,7 +42,8 @@ MIGRATIONS = [
     ) WHERE status IN ('queued', 'running');
     DROP INDEX best;
     DROP INDEX queue;
-    CREATE INDEX best ON submissions (team, score DESC, id) WHERE status = 'scored' AND NOT debug AND NOT hidden;
+    CREATE INDEX best ON submissions (team, score DESC, id)
+        WHERE status = 'scored' AND NOT debug AND NOT hidden;
     CREATE INDEX queue ON submissions (status DESC, turn, id) WHERE status IN ('queued', 'running');
     CREATE INDEX listed ON submissions (hidden, id);
     CREATE INDEX listed_by_team ON submissions (team, hidden, id);

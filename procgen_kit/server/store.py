@@ -194,7 +194,7 @@ class Store:
             row = self._existing(submission)
             if row["status"] != "failed":
                 raise Refused(
-                    f"Submission {submission} is {row['status']}. Only a failed or cancelled one can be retried."
+                    f"Submission {submission} is {row['status']}. Only a failed one can be retried."
                 )
             db.execute(_QUEUE_AGAIN, {"id": submission, "team": row["team"]})
 
@@ -207,7 +207,7 @@ class Store:
         if not self.finish(submission, result):
             status = self._existing(submission)["status"]
             raise Refused(
-                f"Submission {submission} has {status} already. To take it off the pages, use `admin hide`."
+                f"Submission {submission} has {status} already. `admin hide` takes it off the pages."
             )
 
     def hide(self, submission: int, hidden: bool) -> None:
@@ -239,7 +239,8 @@ class Store:
     def leaderboard(self, limit: int = -1, skip: int = 0) -> list[Row]:
         """Each team's best score, the earlier first in a tie. It reads one index entry for each team."""
         query = f"""
-            SELECT id, team, name, score, json_extract(result, '$.ci95') AS ci95 FROM submissions WHERE id IN (
+            SELECT id, team, name, score, json_extract(result, '$.ci95') AS ci95
+            FROM submissions WHERE id IN (
                 SELECT id FROM teams CROSS JOIN submissions AS s ON s.id = (
                     SELECT id FROM submissions WHERE team = teams.name AND {_RANKED}
                     ORDER BY score DESC, id LIMIT 1
@@ -252,8 +253,8 @@ class Store:
         return [{"rank": rank, **row, "ci95": json.loads(row["ci95"] or "null")} for rank, row in rows]
 
     def ranked_teams(self) -> int:
-        query = f"SELECT rowid FROM teams WHERE EXISTS (SELECT 1 FROM submissions INDEXED BY best WHERE team = teams.name AND {_RANKED})"
-        return len(self._ids(query))
+        scored = f"SELECT 1 FROM submissions INDEXED BY best WHERE team = teams.name AND {_RANKED}"
+        return self._ids(f"SELECT count(*) FROM teams WHERE EXISTS ({scored})")[0]
 
     def ranked_of(self, team: str) -> list[int]:
         """A team's submissions that count, the best first."""

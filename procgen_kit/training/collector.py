@@ -11,7 +11,7 @@ import torch
 from procgen_kit.acting.sampler import Request, Sample, Sampler
 from procgen_kit.learning.contract import build_model
 from procgen_kit.learning.network import Network
-from procgen_kit.learning.tensors import use_own_stream, use_threads
+from procgen_kit.learning.tensors import Batch, use_own_stream, use_threads
 from procgen_kit.threads import Threads
 from procgen_kit.training.plan import Plan
 
@@ -22,7 +22,7 @@ class Collector(Protocol):
     def launch(self, request: Request, cost: int) -> None:
         """Begins a batch of about `cost` game steps, with the weights as they are now."""
 
-    def collect(self, may_retry: Callable[[], bool]) -> Sample:
+    def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]:
         """Waits for it."""
 
     def abandon(self) -> int:
@@ -44,10 +44,10 @@ class LocalCollector:
             compute = replace(network.compute, compiled=False, lanes=Threads(0, self.pulse))
             self.acting = Network(model, plan.spaces, compute)
             self.thread = Threads(1, self.pulse, self._prepare_thread)
-        (envs,) = plan.layout.envs
+        envs = plan.layout.envs[0]
         self.sampler = Sampler(plan.experiment, self.acting, plan.rule, envs, seed, chooses_levels)
         self.counted = 0
-        self.playing: Future[Sample] | None = None
+        self.playing: Future[tuple[Sample, Batch]] | None = None
 
     def launch(self, request: Request, cost: int) -> None:
         self.request = request
@@ -56,13 +56,13 @@ class LocalCollector:
             copied = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
             self.playing = self.thread.submit(partial(self._play_beside, request, copied))
 
-    def collect(self, may_retry: Callable[[], bool]) -> Sample:
-        sample = self.playing.result() if self.playing else self.sampler.sample(self.request)
+    def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]:
+        sample, batch = self.playing.result() if self.playing else self.sampler.sample(self.request)
         if self.playing and self.device.type == "cuda":
-            for tensor in (sample.batch or {}).values():  # or the actor could reuse it while it is read
+            for tensor in batch.values():  # or the actor could reuse it while it is read
                 tensor.record_stream(torch.cuda.current_stream())
         self.counted, self.playing = self.sampler.steps, None
-        return sample
+        return sample, batch
 
     def abandon(self) -> int:
         if self.playing:
@@ -82,7 +82,7 @@ class LocalCollector:
         use_threads(1)
         use_own_stream(self.device, urgent=True)  # the games wait for each of its small passes
 
-    def _play_beside(self, request: Request, copied: torch.cuda.Event | None) -> Sample:
+    def _play_beside(self, request: Request, copied: torch.cuda.Event | None) -> tuple[Sample, Batch]:
         if copied is not None:
             copied.wait()
         sample = self.sampler.sample(request)

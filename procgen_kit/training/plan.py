@@ -23,6 +23,7 @@ from procgen_kit.learning.tensors import CPU
 from procgen_kit.machine import Machine, gigabytes
 from procgen_kit.threads import START_SECONDS, Pulse
 
+COMPILE_SECONDS = 1200  # torch.compile gives no sign of life
 PROCESS_BYTES = 400 * 2**20  # Python with torch and the games
 
 
@@ -44,10 +45,31 @@ class Plan:
     def device(self) -> torch.device:
         return torch.device("cuda", 0) if self.layout.num_gpus else CPU
 
+    @property
+    def learns_here(self) -> bool:
+        return self.layout.num_learners == 1
+
+    @property
+    def needs_ray(self) -> bool:
+        return self.layout.num_workers > 0 or not self.learns_here
+
+    @property
+    def stall_seconds(self) -> float:
+        config = self.experiment.config
+        return max(config.stall_timeout_s, COMPILE_SECONDS if config.torch_compile else 0)
+
     def compute(self, pulse: Pulse) -> Compute:
         config: Any = self.experiment.config
         graphs = Graphs(config.cuda_graphs)
-        return Compute(self.device, config.precision, config.torch_compile, graphs, pulse, config.chunk_size)
+        return Compute(
+            self.device,
+            config.precision,
+            config.torch_compile,
+            graphs,
+            pulse,
+            config.chunk_size,
+            self.layout.num_learners,
+        )
 
     def warnings(self, run: Path) -> list[str]:
         """From the checks of the machine that cost nothing."""
@@ -74,7 +96,7 @@ class Plan:
     @property
     def store_bytes(self) -> int:
         """The size of Ray's object store: room for the batches under way, and for weights."""
-        return 3 * self.batch_bytes + 200 * 2**20
+        return 3 * self.batch_bytes * self.learns_here + 200 * 2**20
 
     @property
     def buffer_bytes(self) -> int:
@@ -86,7 +108,10 @@ class Plan:
         workers, config = self.layout.num_workers, self.experiment.config
         minibatch = config.minibatch_size * self.frame_bytes if config.sgd_minibatch_size else 0
         frames = self.batch_bytes * (4 if workers else 1) + minibatch + self.buffer_bytes
-        return frames + PROCESS_BYTES * (1 + (workers if self.machine.cluster_cpus is None else 0))
+        others = workers if self.learns_here else self.layout.num_learners
+        if self.machine.cluster is not None:
+            return frames * self.learns_here + PROCESS_BYTES
+        return frames + PROCESS_BYTES * (1 + others)
 
 
 def make_plan(experiment: Experiment, machine: Machine) -> Plan:
@@ -105,6 +130,11 @@ def make_plan(experiment: Experiment, machine: Machine) -> Plan:
     spaces = Pulse().run(find_spaces, max(config.stall_timeout_s, START_SECONDS))
     rule = action_rule(resolved) if has_own_actions(resolved.agent_class()) else None
     plan = Plan(resolved, layout, machine, spaces, rule, notices)
+    if plan.buffer_bytes and not plan.learns_here:
+        raise Refused(
+            f"config.num_learners: {experiment.run} keeps a buffer, which would be split over the learners, "
+            "and a checkpoint holds one learner's state. Use `num_learners: 1`."
+        )
     if plan.memory_needed > machine.memory:
         buffer = f" and the agent's buffer of {gigabytes(plan.buffer_bytes)}" if plan.buffer_bytes else ""
         raise Refused(

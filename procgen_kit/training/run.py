@@ -22,9 +22,8 @@ from procgen_kit.runs.loggers import Loggers
 from procgen_kit.runs.progress import Counters, ProgressLog, Row
 from procgen_kit.threads import Cancelled
 from procgen_kit.training import advice
-from procgen_kit.training.collector import Collector
 from procgen_kit.training.plan import Plan
-from procgen_kit.training.trainer import Trainer
+from procgen_kit.training.trainer import Remote, Trainer
 
 log = logging.getLogger(__name__)
 REPORT_SECONDS = 3.0
@@ -38,7 +37,7 @@ class Hooks:
     on_report: Callable[[Row], None] = lambda row: None
     on_save: Callable[[], None] = lambda: None
     should_stop: Callable[[], bool] = lambda: False
-    remote: Callable[..., Collector] | None = None  # a trainer's, which also takes `log_file`
+    remote: Remote | None = None  # a trainer's, which also takes `log_file`
 
 
 def run(asked: Experiment, plan: Plan, output: Path | None, fresh: bool, hooks: Hooks) -> dict[str, Any]:

@@ -1,0 +1,37 @@
+"""What the learners of one model share. All of it is torch.distributed's all-reduce."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, distributed
+
+from procgen_kit.errors import Failed
+
+
+class PeerLost(Failed):
+    """Another learner has failed or died, and has the true cause."""
+
+
+@torch.no_grad()
+def average(tensors: Sequence[Tensor], learners: int) -> None:
+    """Replaces each tensor with its mean over the learners, in one exchange."""
+    if learners == 1 or not tensors:
+        return
+    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    try:
+        distributed.all_reduce(flat)
+    except RuntimeError as error:
+        raise PeerLost(f"It lost touch with another learner: {error}") from None
+    parts = flat.div_(learners).split([tensor.numel() for tensor in tensors])
+    torch._foreach_copy_(
+        list(tensors), [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+    )
+
+
+def standardized(values: Tensor, learners: int) -> Tensor:
+    """With a mean of 0 and a deviation of 1 over all the learners' values."""
+    mean = values.mean()
+    average([mean], learners)
+    variance = (values - mean).square().mean()
+    average([variance], learners)
+    return (values - mean) / (variance.sqrt() + 1e-8)
