@@ -12,6 +12,8 @@ generalization:
     wrappers: [merge_actions, {frame_stack: {frames: 2}}]
     augment: {translate: 3}
     evaluation_temperature: 0.5
+    evaluation_interval: 61  # every 500,000 steps
+    evaluation_num_episodes: 32
     normalize_rewards: true
     rollout_fragment_length: 64
     train_batch_size: 8192

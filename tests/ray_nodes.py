@@ -1,4 +1,4 @@
-"""A real Ray cluster on one machine. It needs a network of its own: a stock Ray calls cloud metadata addresses."""
+"""A real Ray cluster on one machine. It needs a network of its own, as a stock Ray calls out."""
 
 import os
 import subprocess

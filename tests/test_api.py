@@ -56,6 +56,7 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     text = (ROOT / "notebooks/first-study.ipynb").read_text()
     notebook = nbformat.reads(text.replace("102_400", "2048").replace('episodes\\": 32', 'episodes\\": 1'), 4)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # importing EnvPool has set it
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": ROOT / "notebooks"}}).execute()
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum('<progress value="1.000">' in data.get("text/html", "") for data in shown) == 2

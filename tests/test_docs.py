@@ -78,6 +78,34 @@ def test_the_public_surface_is_listed():
     assert all(f"`{name}" in reference for name in procgen_kit.__all__)
 
 
+WAYS_IN = """
+import numpy as np, procgen_kit, torch
+from safetensors.torch import load_file
+from procgen_kit.runs.progress import read_rows
+from pathlib import Path
+
+def trained(agent, model="tiny", **config):
+    config |= {"model": {"custom_model": model}, "train_batch_size": 256, "rollout_fragment_length": 64}
+    config["env_config"] = {"env_name": "starpilot", "num_levels": 3}
+    for steps in (256, 512):  # and resumed
+        experiment = {"run": agent, "stop": {"timesteps_total": steps}, "config": config}
+        summary = procgen_kit.train(experiment, output=f"runs/{agent}")
+    policy = procgen_kit.load_policy(summary["run"])
+    assert policy.act(policy.wrap(procgen_kit.make_envs({}, 2, 0)).reset()[0]).shape == (2,)
+    state = load_file(Path(summary["checkpoint"], "training.safetensors"))
+    return policy.model, state, read_rows(Path(summary["run"]))[-1]
+
+_, state, row = trained("predictive", "featured", augment={"translate": 4})
+assert row["learner/worst_guess"] > 0 and state["optimizer-1/4.step"] == 6 and "owned/predictor/bias" in state
+model, state, _ = trained("averaged", loggers=["models.notes:Notes"])
+assert 0 < (model.heads.weight - state["trained-model/heads.weight"]).abs().max() < 0.01
+assert Path("runs/averaged/notes.txt").read_text().split()[::2] == ["256", "512"]
+assert trained("warm")[2]["learner/approx_kl"] > 1e-4 > trained("IMPALA", "remembering")[2]["learner/approx_kl"]
+assert trained("patient")[1]["level_weights"].min() < 1
+assert len(trained("rehearsing")[1]["agent/obs"]) == 512
+"""
+
+
 @pytest.mark.slow
 def test_the_guides_examples(repository, tmp_path):
     for content, name in re.findall(
@@ -89,6 +117,8 @@ def test_the_guides_examples(repository, tmp_path):
     kit("train", "experiments/mine.yaml", "--output", tmp_path / "mine", **here)
     assert read_rows(tmp_path / "mine")[-1]["learner/logit_size"] > 0
     assert run([sys.executable, "play.py", tmp_path / "mine"], **here).stdout == "(4, 64, 64, 3)\n"
+    (repository / "ways_in.py").write_text(WAYS_IN)
+    run([sys.executable, "ways_in.py"], **here)
     lr, checkpoint = run(isolated(sys.executable, "search.py"), **here).stdout.splitlines()[-1].split()
     assert float(lr) > 0
     assert kit("rollout", checkpoint, **here)[0]["mean_return"] > 50  # a random policy gets 22

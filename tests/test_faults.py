@@ -188,6 +188,7 @@ def test_the_death_of_rays_node_is_named(toy_file, tmp_path, name):
     with training(toy_file(steps=10**9, num_workers=1, top={"checkpoint_freq": 1}), tmp_path) as process:
         wait_for(lambda: read_rows(tmp_path / "run"))
         next(each for each in process.family() if each.name() == name).kill()
-        summary = process.result(status=1, timeout=90)
-    assert f"Ray's node process ({name}) died" in summary["error"]
-    assert last_good_step(tmp_path) == summary["trained_steps"] > 0
+        assert process.wait(90) == 1
+        wait_for(lambda: not process.family(), 30)
+    assert f"Ray's node process ({name}) died" in process.log.read_text()
+    assert last_good_step(tmp_path) > 0

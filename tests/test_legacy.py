@@ -110,7 +110,10 @@ def test_the_name_that_a_refusal_gives_for_new_code_works(tmp_path, monkeypatch)
     path.write_text("from agents.ppo import Agent\n")
     monkeypatch.setenv("PROCGEN_KIT_PROJECT", str(tmp_path))
     monkeypatch.syspath_prepend(tmp_path)
-    assert draft("custom/MyTrainer").check()[0].config.vf_clip_param == 0.2
+    assert (
+        draft("custom/MyTrainer", model={"custom_model": "toys:Linear"}).check()[0].config.vf_clip_param
+        == 0.2
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ The driver holds this process's stdin open. Ray's processes are those that write
 """
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -14,6 +15,14 @@ from pathlib import Path
 if __name__ == "__main__":
     folder, driver = Path(sys.argv[1]).resolve(), sys.argv[2]
     sys.stdin.read()
+    # Ray ends a driver on the spot, and without a word, if it uses the store of a node that has died.
+    for log in folder.glob(f"session_latest/logs/python-core-driver-*_{driver}.log"):
+        if re.search("plasma store is failed|local Raylet is dead", log.read_text(errors="replace")[-4000:]):
+            print(
+                "Ray's node process (raylet) died, and took this command with it. The kernel may have "
+                "killed it for lack of memory. Repeat the command to go on from any checkpoint.",
+                file=sys.stderr,
+            )
     for process in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(OSError):
             for descriptor in Path("/proc", process, "fd").iterdir() if process != driver else ():

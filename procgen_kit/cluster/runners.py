@@ -62,6 +62,7 @@ class RemoteRunners:
             raise
 
     def launch(self, request: Request, cost: int) -> None:
+        check_node()
         self.weights, self.request = ray.put(self.network.get_weights()), request
         self.uncounted, total = cost, sum(self.plan.layout.envs)
         for slot in self.slots:

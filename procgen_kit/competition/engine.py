@@ -1,6 +1,5 @@
 """What a Docker engine can give to evaluations: a GPU, and room for several side by side."""
 
-import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,7 +65,7 @@ def slots_for(jobs: int, round_: Round) -> list[Slot]:
 def _gpu_problem(client: Any) -> str | None:
     """Starts an empty container with a GPU. If all that it lacks is a program, the GPU was there."""
     tag = f"procgen-kit-empty:{os.getpid()}"
-    client.api.import_image_from_stream(io.BytesIO(bytes(1024)), *tag.split(":"))
+    client.api.import_image_from_data(bytes(1024), *tag.split(":"))
     requests = [DeviceRequest(count=1, capabilities=[["gpu"]])]
     container = client.containers.create(tag, ["/no-program"], network_mode="none", device_requests=requests)
     try:

@@ -83,11 +83,11 @@ class Checker:
     def build(self, settings: type[Settings], given: Any, keys: Keys) -> Settings:
         """An instance in which each bad value has its default, so that checking can go on."""
         known = {key.name: key for key in keys_of(settings)}
-        values, bad = {}, []
+        values, bad, taken = {}, [], [name for name in known if isinstance(given, dict) and name in given]
         for name, value in self.mapping(given, keys).items():
             if name not in known:
                 free = {key.name: (key.kind, key.bounds) for key in known.values() if key.name not in given}
-                self.error((*keys, name), "unknown key", _other_key(name, value, free))
+                self.error((*keys, name), "unknown key", _other_key(name, value, free, taken))
                 continue
             key = known[name]
             checked = self.value(key.kind, value, (*keys, name), key.bounds)
@@ -112,11 +112,12 @@ class Checker:
             hints = {}
         options = self.mapping(given, keys)
         free: Any = {name: (hints.get(name, Any), {}) for name in named if name not in options}
+        taken = [name for name in named if name in options]
         for name, value in options.items():
             if name in named:
                 options[name] = self.value(hints.get(name, Any), value, (*keys, name))
             elif not any(p.kind == p.VAR_KEYWORD for p in parameters):
-                self.error((*keys, name), "unknown option", _other_key(name, value, free))
+                self.error((*keys, name), "unknown option", _other_key(name, value, free, taken))
         for name, parameter in named.items():
             if parameter.default is parameter.empty and name not in options:
                 self.error(keys, f"`{name}` is missing", f"Add `{name}: ...`.")
@@ -162,13 +163,15 @@ class Checker:
         return checked
 
 
-def _other_key(name: str, value: Any, free: dict[str, tuple[Any, dict[str, float]]]) -> str:
+def _other_key(name: str, value: Any, free: dict[str, tuple[Any, dict[str, float]]], taken: list[str]) -> str:
     """The fix for an unknown key: a near one that would take its value, if there is one."""
     for near in difflib.get_close_matches(str(name).lower(), free):
         trial = Checker(Document(""))
         trial.value(free[near][0], value, (near,), free[near][1])
         if not trial.problems:
             return f"Did you mean `{near}`?"
+    for near in difflib.get_close_matches(str(name).lower(), taken, cutoff=0.75):
+        return f"Remove it. If you meant `{near}`, which is set too, use that name."
     listed = (
         f"The keys here are: {', '.join(free)}."
         if 0 < len(free) <= 10
