@@ -100,7 +100,8 @@ assert row["learner/worst_guess"] > 0 and state["optimizer-1/4.step"] == 6 and "
 model, state, _ = trained("averaged", loggers=["models.notes:Notes"])
 assert 0 < (model.heads.weight - state["trained-model/heads.weight"]).abs().max() < 0.01
 assert Path("runs/averaged/notes.txt").read_text().split()[::2] == ["256", "512"]
-assert trained("warm")[2]["learner/approx_kl"] > 1e-4 > trained("IMPALA", "remembering")[2]["learner/approx_kl"]
+assert trained("warm")[2]["learner/approx_kl"] > 1e-4
+assert trained("IMPALA", "remembering")[2]["learner/approx_kl"] < 1e-4
 assert trained("patient")[1]["level_weights"].min() < 1
 assert len(trained("rehearsing")[1]["agent/obs"]) == 512
 """
