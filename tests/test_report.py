@@ -105,7 +105,17 @@ def test_settings_are_named_by_what_tells_them_apart(runs, tmp_path):
     assert list(group(read_runs([tmp_path]))) == [f"{NAME} num_sgd_iter={passes}" for passes in (1, 9)]
     altered(next(iter(runs[1])), tmp_path / "2", lr_schedule=schedules[1])
     first, second = group(read_runs([tmp_path / "0", tmp_path / "2"]))
-    assert ("0.0003" in first, "0.0001" in second, len(first) < len(NAME) + 50) == (True, True, True)
+    assert [first, second] == [f"{NAME} lr_schedule=[..., [500000, {end}], ...]" for end in (0.0003, 0.0001)]
+
+
+def test_runs_of_one_name_are_told_apart_and_a_setting_keeps_its_colour(runs, tmp_path):
+    starpilot, _, bigfish, *_ = runs[1]
+    for source, name, lr in ((bigfish, "a/run", 0.5), (bigfish, "b/run", 0.25), (starpilot, "c/run", 0.25)):
+        altered(source, tmp_path / name, lr=lr)
+    found = read_runs([tmp_path / name for name in "abc"])
+    assert [run.name for run in found] == ["a/run", "b/run", "c/run"]
+    colours = [[line.get_color() for line in f.axes[0].lines] for f in pages._curves(group(found)).values()]
+    assert colours == [["C0", "C1"], ["C1"]]
 
 
 def test_a_killed_run_shows_its_steps_and_one_episode_no_interval(tmp_path):

@@ -7,6 +7,7 @@ import toys
 from helpers import LAPTOP, experiment, game, toy
 from scipy import stats
 
+from procgen_kit.cli.output import print_table
 from procgen_kit.errors import Failed, Refused
 from procgen_kit.launch import train
 from procgen_kit.scoring import statistics
@@ -64,6 +65,11 @@ def test_videos_play(limited_run, tmp_path, suffix):
     frames = [frame.to_ndarray(format="rgb24") for frame in av.open(tmp_path / f"clip{suffix}").decode()]
     assert len(frames) > 20
     assert not np.array_equal(frames[0], frames[-1])
+
+
+def test_a_piped_table_keeps_each_row_on_one_line(capsys):
+    print_table(["game", "return"], [["starpilot", "a long cell " * 9]])
+    assert len(capsys.readouterr().out.splitlines()) == 2
 
 
 def test_a_missing_run_or_a_bad_video_name_is_refused(limited_run, tmp_path):

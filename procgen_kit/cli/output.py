@@ -99,7 +99,8 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
         table.add_column(Text(name), overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
-    out.print(table, soft_wrap=False, width=out.width if out.is_terminal else 200)
+    # A log file has no edge, so a row stays on one line there.
+    Console(width=None if out.is_terminal else 200).print(table)
 
 
 def interval(result: dict[str, Any], key: str = "mean_return", digits: int = 2) -> str:

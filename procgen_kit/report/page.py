@@ -31,7 +31,7 @@ def write_report(paths: list[Path], output: Path, figures: Path | None = None) -
     scores = {label: found for label, members in groups.items() if (found := comparison.scores_of(members))}
     rows = [row for label, members in groups.items() if (row := comparison.aggregate(label, members))]
     pairs, curves = comparison.improvements(scores), _curves(groups)
-    profile = {"profiles": plots.profiles(*comparison.profiles(scores))} if scores else {}
+    profile = {"profiles": plots.profiles(*comparison.profiles(scores), list(groups))} if scores else {}
     tables = [_scores(rows), _pairs(pairs), _runs(runs), _speeds(runs), _differences(groups)]
     filmed = {(run.game, run.label): run for run in reversed(runs) if run.score and run.clip_path()}
     page = render(
@@ -72,7 +72,7 @@ def _curves(groups: dict[str, list[Run]]) -> dict[str, Figure]:
             label: ([r.curve for r in runs], [r.test_curve for r in runs]) for label, runs in settings.items()
         }
         published = _published([run for runs in settings.values() for run in runs])
-        found[f"curves-{slug(task)}"] = plots.seed_bands(task, lines, published)
+        found[f"curves-{slug(task)}"] = plots.seed_bands(task, lines, published, list(groups))
     return found
 
 
@@ -137,7 +137,7 @@ def _runs(runs: list[Run]) -> Table:
     header = ["Run", "Setting", "Game", "Seed", "Steps", "Stopped by", "Training return", "Rollout return"]
     cells: list[list[str | Number]] = [
         [
-            *(run.path.name, run.label, run.game, str(run.seed), Number(run.env_steps)),
+            *(run.name, run.label, run.game, str(run.seed), Number(run.env_steps)),
             run.summary.get("stop_reason", "unknown"),
             Number(run.curve[-1][1] if run.curve else None, 2),
             scored(run.score),
@@ -151,7 +151,7 @@ def _runs(runs: list[Run]) -> Table:
 def _speeds(runs: list[Run]) -> Table:
     cells: list[list[str | Number]] = [
         [
-            run.path.name,
+            run.name,
             Number(run.summary["steps_per_second"]),
             *(Number(100 * run.summary["time_split"].get(phase, 0) / seconds) for phase in PHASES),
             run.summary["bottleneck"],

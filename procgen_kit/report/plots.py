@@ -38,19 +38,25 @@ def scored_curve(curve: Curve, score: dict[str, Any], test_curve: Curve = ()) ->
 
 
 def seed_bands(
-    title: str, groups: Mapping[str, tuple[list[Any], list[Any]]], published: Mapping[str, Curve]
+    title: str,
+    groups: Mapping[str, tuple[list[Any], list[Any]]],
+    published: Mapping[str, Curve],
+    order: list[str],
 ) -> Figure:
-    """For each group's training and test curves, a line for their mean and a band for their range."""
+    """For each group's training and test curves, a line for their mean and a band for their range.
+
+    A group's place in `order` gives it its colour, which is thus the same in every plot.
+    """
     axes, end = _axes(title), 0.0
     legend: dict[str, Any] = {}
-    for index, (label, kinds) in enumerate(groups.items()):
+    for label, kinds in groups.items():
         for curves, style in zip(
             ([each for each in kind if each] for kind in kinds), ("-", "--"), strict=True
         ):
             if not curves:
                 continue
             steps, returns = align(curves)
-            end, look = max(end, steps[-1]), _look(index, len(steps))
+            end, look = max(end, steps[-1]), _look(order.index(label), len(steps))
             axes.fill_between(
                 steps, np.nanmin(returns, 0), np.nanmax(returns, 0), color=look["color"], alpha=0.2, lw=0
             )
@@ -64,13 +70,13 @@ def seed_bands(
     return _with_legend(axes, legend)
 
 
-def profiles(thresholds: np.ndarray, shares: Mapping[str, Any]) -> Figure:
+def profiles(thresholds: np.ndarray, shares: Mapping[str, Any], order: list[str]) -> Figure:
     axes = _axes("Performance profiles")
     axes.set(xlabel="normalised score", ylabel="share of runs above it", ylim=(-0.02, 1.02))
     axes.xaxis.set_major_formatter(ScalarFormatter())
     legend: dict[str, Any] = {}
-    for index, (label, (share, low, high)) in enumerate(shares.items()):
-        look = _look(index, len(thresholds))
+    for label, (share, low, high) in shares.items():
+        look = _look(order.index(label), len(thresholds))
         axes.fill_between(thresholds, low, high, color=look["color"], alpha=0.2, lw=0)
         (legend[label],) = axes.plot(thresholds, share, **look)
     return _with_legend(axes, legend)

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import shlex
+import textwrap
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +39,13 @@ MAX_VALUE = 28  # characters of a value in a label
 @dataclass
 class Run:
     path: Path
+    name: str  # its path from the folder that holds all the runs
     label: str  # of its group
     values: dict[str, Any]  # its experiment, by dotted key
     summary: dict[str, Any]
     score: dict[str, Any] | None
     rows: list[Row]
-    repeats: Path | None = None  # a further run of the same setting, game and seed, which counts in its place
+    repeats: str | None = None  # a further run of the same setting, game and seed, which counts in its place
 
     @property
     def game(self) -> str:
@@ -120,7 +123,7 @@ def read_runs(paths: list[Path]) -> list[Run]:
         if not (below := folder.runs_in(path)):
             raise Refused(f"There is no run in {path}. Give a folder that `train` or `sweep` wrote.")
         found.update(dict.fromkeys(run.resolve() for run in below))
-    runs = []
+    runs, top = [], os.path.commonpath([path.parent for path in found])
     defaults = flatten({"stop": as_data(Stop()), "config": as_data(Config())})  # for keys newer than a run
     for path in found:
         if (record := read_json(path / folder.RECORD)) is None:
@@ -128,7 +131,8 @@ def read_runs(paths: list[Path]) -> list[Run]:
             continue
         ((name, experiment),) = record["resolved"].items()
         summary, values = read_json(path / folder.SUMMARY) or {}, defaults | flatten(experiment)
-        runs.append(Run(path, name, values, summary, folder.current_score(path), read_rows(path)))
+        score = folder.current_score(path)
+        runs.append(Run(path, str(path.relative_to(top)), name, values, summary, score, read_rows(path)))
     if not runs:
         raise Refused("No run could be read.")
     return runs
@@ -149,11 +153,11 @@ def group(runs: list[Run]) -> dict[str, list[Run]]:
     labels = [_label(first, [other for other in firsts if other.label == first.label]) for first in firsts]
     groups = {}
     for label, members in zip(labels, by_setting.values(), strict=True):
-        unique = label if labels.count(label) == 1 else f"{label} ({members[0].path})"
+        unique = label if labels.count(label) == 1 else f"{label} ({members[0].name})"
         counted: dict[tuple[str, int], Run] = {}
         for run in sorted(members, key=_worth, reverse=True):
             best = counted.setdefault((run.game, run.seed), run)
-            run.label, run.repeats = unique, None if best is run else best.path
+            run.label, run.repeats = unique, None if best is run else best.name
         groups[unique] = [run for run in members if not run.repeats]
     return groups
 
@@ -186,9 +190,16 @@ def _label(run: Run, namesakes: list[Run]) -> str:
 
 
 def _shortened(value: str, values: list[str]) -> str:
-    """A long value, from a little before the place where the values begin to differ."""
+    """A long list with dots for the entries that all of `values` have, or the end of another long value."""
     if len(value) <= MAX_VALUE:
-        return value
-    shared = len(list(takewhile(lambda letters: len(set(letters)) == 1, zip(*values, strict=False))))
-    start = max(0, shared - MAX_VALUE // 3)
-    return "..." * bool(start) + value[start : start + MAX_VALUE] + "..." * (start + MAX_VALUE < len(value))
+        return value.replace('"', "")
+    if not value.startswith("["):
+        return "..." + value[-MAX_VALUE:]
+    lists = [json.loads(each) if each.startswith("[") else [] for each in values]
+    own = [
+        "..." if all(entry in other for other in lists) else json.dumps(entry).replace('"', "")
+        for entry in json.loads(value)
+    ]
+    return textwrap.shorten(
+        f"[{', '.join(text for text, _ in groupby(own))}]", 2 * MAX_VALUE, placeholder=" ..."
+    )
