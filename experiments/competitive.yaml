@@ -11,7 +11,6 @@ competitive:
       custom_model: impala_cnn
       custom_model_config: {channels: [32, 64, 64], pooling: max, layer_norm: true}
     wrappers: [merge_actions, {frame_stack: {frames: 2}}]
-    evaluation_temperature: 0.5
     normalize_rewards: true
     rollout_fragment_length: 64
     train_batch_size: 8192

@@ -11,7 +11,6 @@ generalization:
       custom_model_config: {channels: [32, 64, 64], pooling: max, layer_norm: true}
     wrappers: [merge_actions, {frame_stack: {frames: 2}}]
     augment: {translate: 3}
-    evaluation_temperature: 0.5
     evaluation_interval: 61  # every 500,000 steps
     evaluation_num_episodes: 32
     normalize_rewards: true
