@@ -20,7 +20,7 @@ impala:
     train_batch_size: 512
     sgd_minibatch_size: 128
     num_sgd_iter: 1
-    clip_param: 0.2  # null: plain V-trace, on whole unrolls
+    clip_param: 0.2  # null: plain V-trace, which needs a third of the value and entropy weights below
     normalize_rewards: true
     gamma: 0.99
     lambda: 0.9
