@@ -4,18 +4,19 @@ import json
 import sys
 from typing import Any
 
-import envpool
 import numpy as np
 import torch
 
 from benchmarks.plain import ACTIONS, BATCH, ENVS, UNROLL, empty_batch, make_model, speed, update
+from procgen_kit.config.games import EnvConfig
+from procgen_kit.envs import procgen
 from procgen_kit.machine import usable_cpus
 from procgen_kit.training.process import keep_freed_memory
 
 
 def make_pool(num_envs: int, threads: int, seed: int = 0) -> Any:
-    options = {"num_envs": num_envs, "num_threads": threads, "seed": seed, "channel_first": False}
-    return envpool.make_gymnasium("StarpilotEasy-v0", **options)
+    """EnvPool's own object, with nothing of the kit around it."""
+    return procgen.make_pool(EnvConfig("starpilot", distribution_mode="easy"), num_envs, seed, threads)
 
 
 def bare_loop(seconds: float) -> float:

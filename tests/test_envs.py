@@ -249,7 +249,7 @@ def test_the_traces_replay_with_qts_wheel_alone(tmp_path):
     need(subprocess.run([*hidden, "true"], capture_output=True).returncode == 0, "cannot mount")
     if platform.machine() != "x86_64":
         pytest.skip("Qt has a wheel for x86-64 only")
-    code = "import test_envs as t; [t.test_trace_replays(each) for each in t.TRACES]; "
+    code = "import envpool, test_envs as t; [t.test_trace_replays(each) for each in t.TRACES]; "
     code += "print(open('/proc/self/maps').read())"
     loaded = set(re.findall(r"\S+libQt5Gui\S+", run([*hidden, sys.executable, "-c", code]).stdout))
     assert ["PyQt5" in path for path in loaded] == [True]

@@ -1,5 +1,6 @@
 """The games, through EnvPool, behaving as the original `procgen` package does."""
 
+import importlib
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -48,8 +49,10 @@ def make_envs(
 
 def make_pool(config: EnvConfig, num_envs: int, seed: Any, threads: int) -> Any:
     require_qt()
-    import envpool
+    import envpool.procgen
 
+    if "ProcgenEnvSpec" not in vars(envpool.procgen):  # it was imported before Qt's wheel was loaded
+        importlib.reload(envpool.procgen)
     options = asdict(config)
     task = f"{options.pop('env_name').title()}{options.pop('distribution_mode').title()}-v0"
     # EnvPool's own seeds are seed, seed + 1, ..., so neighbouring seeds would share levels.
