@@ -231,3 +231,18 @@ def test_an_acting_step_has_one_host_read_and_few_operators(monkeypatch, graphed
     each = (counts[12]["operators"] - counts[4]["operators"]) / 8
     print(f"{each} operators for each step")
     assert each <= ceiling
+
+
+def test_a_batchs_memory_is_used_again_only_once_no_part_of_it_is_kept():
+    model = impala_cnn.Model(np.zeros((64, 64, 3)), type("Actions", (), {"n": 15}), channels=[4])
+    experiment = shrunk("impala", env_threads=1, rollout_fragment_length=4)
+    sampler = Sampler(experiment, network(1, model, (64, 64, 3)), None, 2, 0)
+
+    def frames():
+        return sampler.sample(Request(1, 1000))[1]["obs"]
+
+    kept = frames()[1, 2:].numpy()
+    before, address = kept.copy(), frames().data_ptr()
+    bait = np.empty((2, 4, 64, 64, 3), np.uint8)  # takes that memory if it was freed
+    assert frames().data_ptr() == address != bait.ctypes.data
+    assert np.array_equal(kept, before)

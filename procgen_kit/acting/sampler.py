@@ -1,5 +1,6 @@
 """Makes one process's part of a training batch, with an actor on each lane."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -16,7 +17,7 @@ from procgen_kit.envs.assembly import make_base
 from procgen_kit.envs.levels import ChosenLevels
 from procgen_kit.envs.wrappers import Step
 from procgen_kit.learning.network import Network
-from procgen_kit.learning.tensors import Batch, empty, to_tensor
+from procgen_kit.learning.tensors import Allocator, Batch, to_tensor
 from procgen_kit.threads import Pulse
 
 MIN_ENVS_PER_LANE = 4
@@ -116,6 +117,7 @@ class Sampler:
         config: Any = experiment.config
         self.config = config
         self.network, self.num_envs = network, num_envs
+        self.allocators: dict[str, Allocator] = defaultdict(lambda: Allocator(network.compute.device))
         self.groups: list[_Group] = []
         sizes = split(num_envs, max(1, min(network.compute.lanes.width, num_envs // MIN_ENVS_PER_LANE)))
         for index, size in enumerate(sizes):
@@ -133,7 +135,7 @@ class Sampler:
         return sum(group.meter.steps for group in self.groups)
 
     def sample(self, request: Request) -> tuple[Sample, Batch]:
-        """The batch's tensors are new, so an agent may keep them."""
+        """An agent may keep the batch's tensors: no later batch overwrites one that is still in use."""
         compute, unrolls = self.network.compute, request.rounds * self.num_envs
         batch, played = self._allocate(unrolls)
 
@@ -188,6 +190,6 @@ class Sampler:
             tables["prev_rewards"] = (steps, np.float32)
         told = {"rewards": np.float32, "dones": bool, "levels": np.int64, "discounted_returns": np.float32}
         return (
-            {key: empty(shape, dtype, self.network.compute.device) for key, (shape, dtype) in tables.items()},
+            {key: self.allocators[key].empty(shape, dtype) for key, (shape, dtype) in tables.items()},
             {key: np.empty(steps, dtype) for key, dtype in told.items()},
         )

@@ -1,5 +1,8 @@
 """The one place where arrays become tensors, and where tensors are put on a device."""
 
+import weakref
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -34,11 +37,22 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def empty(shape: tuple[int, ...], dtype: np.typing.DTypeLike, device: torch.device) -> Tensor:
-    """On the host it is NumPy's memory, which comes in huge pages and so costs few page faults."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.empty(shape, dtype))
-    return torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=device)
+class Allocator:
+    """Gives empty tensors. On the host, where each fresh page costs a fault, it takes back the memory of
+    the last one if nothing refers to that any more."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._memory = device, np.empty(0)
+        self._lent: Callable[[], np.ndarray | None] = lambda: None
+
+    def empty(self, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Tensor:
+        if self.device.type != "cpu":
+            return torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=self.device)
+        if self._lent() is not None or (self._memory.shape, self._memory.dtype) != (shape, dtype):
+            self._memory = np.empty(shape, dtype)  # NumPy's memory comes in huge pages
+        view = self._memory.view()  # lives as long as the tensor's storage
+        self._lent = weakref.ref(view)
+        return torch.from_numpy(view)
 
 
 def roomy_device(size: int, device: torch.device) -> torch.device:
