@@ -7,7 +7,6 @@ import argparse
 import csv
 import hashlib
 import json
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -42,7 +41,7 @@ def sweep(arguments: list[str], seconds: float | None) -> list[dict[str, Any]]:
         try:
             printed, _ = child.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
-            child.send_signal(signal.SIGINT)  # the trials under way save
+            child.terminate()  # the trials under way save. A script's background job would ignore SIGINT.
             printed, _ = child.communicate()
         except KeyboardInterrupt:  # the terminal has told the sweep too
             printed, _ = child.communicate()
