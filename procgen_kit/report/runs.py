@@ -195,7 +195,7 @@ def _shortened(value: str, values: list[str]) -> str:
         return value.replace('"', "")
     if not value.startswith("["):
         return "..." + value[-MAX_VALUE:]
-    lists = [json.loads(each) if each.startswith("[") else [] for each in values]
+    lists: list[list[Any]] = [json.loads(each) if each.startswith("[") else [] for each in values]
     own = [
         "..." if all(entry in other for other in lists) else json.dumps(entry).replace('"', "")
         for entry in json.loads(value)
