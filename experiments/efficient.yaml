@@ -1,4 +1,5 @@
-# The most that we got from 500,000 steps at the baseline's width. docs/results.md has its scores.
+# The most that we got from 500,000 steps of starpilot and fruitbot, at the baseline's width. It stalls on
+# coinrun. docs/results.md has its scores.
 efficient:
   run: IMPALA
   stop: {timesteps_total: 500000}
