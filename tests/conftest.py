@@ -30,6 +30,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("docker"))
         elif item.module.__name__ in ("test_training", "test_report"):  # they share a Ray, or some runs
             item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+        if "runs" in item.fixturenames:  # it trains several
+            item.add_marker("slow")
         if {"engine", "browser"} & set(item.fixturenames):
             item.add_marker("slow")
             item.add_marker("docker" if "engine" in item.fixturenames else "browser")

@@ -124,6 +124,7 @@ def test_what_cannot_be_recorded_runs_eagerly_with_one_notice(device, caplog, ch
     assert captured(net) == 1  # the optimiser's step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["competitive", "lstm", "ppg", "drac", "daac", "plr", "dqn"])
 def test_each_experiment_trains_alike_with_and_without_graphs(device, request, monkeypatch, caplog, name):
     machine = LAPTOP if device == CPU else request.getfixturevalue("gpu")

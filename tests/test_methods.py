@@ -245,6 +245,7 @@ def test_a_buffer_overwrites_its_oldest_rows_and_resumes():
     assert second.agent.remember({"x": torch.arange(3, 7)}, 5)["x"].tolist() == [5, 6, 2, 3, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm", "ppg", "drac", "daac", "plr", "dqn"])
 def test_each_method_resumes_with_all_its_state(tmp_path, name):
     experiment = shrunk(name, 700, **({"aux_interval": 2} if name == "ppg" else {}))
