@@ -18,7 +18,7 @@ competitive:
     num_sgd_iter: 2
     clip_param: 0.2
     gamma: 0.995
-    lambda: 0.9
+    lambda: 0.95
     optimizer: muon
     lr_schedule: [[0, 2.0e-3], [8000000, 1.0e-4]]
     vf_loss_coeff: 4

@@ -1,5 +1,4 @@
-# The most that we got from 500,000 steps of starpilot and fruitbot, at the baseline's width. It stalls on
-# coinrun. docs/results.md has its scores.
+# The most that we got from 500,000 steps, at the baseline's width. docs/results.md has its scores.
 efficient:
   run: IMPALA
   stop: {timesteps_total: 500000}
@@ -17,8 +16,8 @@ efficient:
     sgd_minibatch_size: 256
     num_sgd_iter: 2
     clip_param: 0.2
-    gamma: 0.99
-    lambda: 0.8
+    gamma: 0.97  # with 0.99, and a lambda of 0.8, it learns to wait on coinrun and miner
+    lambda: 0.9
     optimizer: muon
     lr_schedule: [[0, 3.0e-3], [350000, 3.0e-3], [500000, 2.0e-4]]
     vf_loss_coeff: 4
