@@ -45,9 +45,9 @@ find_python() {
 # The system's Qt, or else its wheel, which needs no root. The package manager is the last resort.
 install_qt() {
   local problem
-  problem=$("$python" "$root/procgen_kit/qt.py" 2>&1) && return
+  problem=$("$python" "$root/procgen_kit/system/qt.py" 2>&1) && return
   if [[ $(uname -m) == x86_64 ]] && "$python" -m pip install --quiet --disable-pip-version-check -r "$root/requirements-qt.txt"; then
-    problem=$("$python" "$root/procgen_kit/qt.py" 2>&1) && return
+    problem=$("$python" "$root/procgen_kit/system/qt.py" 2>&1) && return
   fi
   local install="apt-get update && apt-get install -y --no-install-recommends libqt5gui5"
   if command -v dnf >/dev/null; then
@@ -68,7 +68,8 @@ install_qt() {
 # Installs each requirements file that has changed since it was last installed.
 set_up() {
   local base file stale=() flags=()
-  exec 9<"$root/run.sh" && flock 9 # one set-up at a time
+  # One set-up at a time. NFS locks only a file that is open for writing, and a read-only checkout needs none.
+  if [[ -w $root ]]; then exec 9>>"$root/.set-up.lock" && flock 9; fi
   if ! "$python" -c 'import importlib.util as u; assert u.find_spec("pip")' 2>/dev/null; then
     base=$(find_python)
     "$base" -m venv --clear "$root/.venv" || refuse "cannot make .venv. On Debian, install python3-venv."
@@ -101,10 +102,15 @@ else
   case $command in
     test)
       [[ -d $root/tests ]] || refuse "this repository has no tests/. Check it with: ./run.sh validate"
-      set_up requirements{,-server,-wandb,-mlflow,-dev}.txt
+      set_up requirements{,-server,-wandb,-mlflow,-search,-onnx,-dev}.txt
       [[ $(uname -m) != x86_64 ]] || set_up requirements-qt.txt
       ;;
     serve) set_up requirements.txt requirements-server.txt ;;
+    sweep | export)
+      set_up requirements.txt
+      [[ " $* " != *[\ =]bayes\ * ]] || set_up requirements-search.txt
+      [[ " $* " != *".onnx "* ]] || set_up requirements-onnx.txt
+      ;;
     pin) python=$(find_python) ;;
     *) set_up requirements.txt ;;
   esac >&2
@@ -119,9 +125,10 @@ case $command in
     "$python" -m ruff check
     "$python" -m ruff format --check
     "$python" -m mypy
+    "$root/.venv/bin/lint-imports" --no-logo
     exec "$python" -m pytest --numprocesses 2 --dist loadgroup "$@"
     ;;
-  pin) exec "$python" "$root/procgen_kit/repin.py" "$root" "${@:2}" ;;
+  pin) exec "$python" "$root/procgen_kit/system/repin.py" "$root" "${@:2}" ;;
   --train | --rollout)
     for flag in "$@"; do
       [[ $flag == --train || $flag == --rollout ]] || refuse "$command takes no $flag. For options, use: ./run.sh ${command#--} --help"

@@ -12,13 +12,13 @@ from procgen_kit.competition.evaluate import RECORD, evaluate
 from procgen_kit.competition.rounds import Round
 from procgen_kit.competition.scaffold import write_repository
 from procgen_kit.competition.tree import Tree
-from procgen_kit.files import read_json, write_json
-from procgen_kit.machine import usable_cpus
-from procgen_kit.project import DEFAULT_EXPERIMENT
 from procgen_kit.runs import checkpoint
 from procgen_kit.scoring.policy import Policy
 from procgen_kit.scoring.referee import Referee, stream_seed
 from procgen_kit.scoring.rollout import with_policy
+from procgen_kit.system.files import read_json, write_json
+from procgen_kit.system.machine import usable_cpus
+from procgen_kit.system.project import DEFAULT_EXPERIMENT
 from procgen_kit.training.process import keep_freed_memory
 
 GAME, EPISODES, SEED, ROUNDS = "starpilot", 192, 0, 3

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks.harness import EXPERIMENT, ROOT, run
-from procgen_kit.machine import usable_cpus, usable_gpus
+from procgen_kit.system.machine import usable_cpus, usable_gpus
 
 COMPETITIVE = ROOT / "experiments" / "competitive.yaml"
 CORES, TEST_SECONDS = 8, 90

@@ -22,7 +22,7 @@ from models.impala_cnn import Model
 from procgen_kit import make_envs
 from procgen_kit.config.games import GAMES
 from procgen_kit.learning.muon import orthogonalize
-from procgen_kit.machine import usable_cpus
+from procgen_kit.system.machine import usable_cpus
 
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")

@@ -10,7 +10,7 @@ import torch
 from benchmarks.plain import ACTIONS, BATCH, ENVS, UNROLL, empty_batch, make_model, speed, update
 from procgen_kit.config.games import EnvConfig
 from procgen_kit.envs import procgen
-from procgen_kit.machine import usable_cpus
+from procgen_kit.system.machine import usable_cpus
 from procgen_kit.training.process import keep_freed_memory
 
 

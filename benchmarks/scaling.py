@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.harness import DEFAULT, EXPERIMENT, kit, print_ratio, run
 from procgen_kit.cluster.remote import remote
 from procgen_kit.config.loader import Draft
-from procgen_kit.machine import this_machine, usable_cpus
+from procgen_kit.system.machine import this_machine, usable_cpus
 from procgen_kit.training.plan import make_plan
 from procgen_kit.training.trainer import Trainer
 

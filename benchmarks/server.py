@@ -22,8 +22,8 @@ import requests
 from benchmarks.harness import EXPERIMENT, ROOT, print_ratio
 from procgen_kit.competition.scaffold import write_repository
 from procgen_kit.competition.tree import Tree
-from procgen_kit.project import DEFAULT_EXPERIMENT
 from procgen_kit.server.store import Store
+from procgen_kit.system.project import DEFAULT_EXPERIMENT
 
 UPLOADS, SUBMISSIONS_PER_TEAM = 50, 20
 

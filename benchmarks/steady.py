@@ -10,7 +10,7 @@ import torch
 
 from procgen_kit.config.loader import Draft, parse_overrides
 from procgen_kit.config.schema import Stop
-from procgen_kit.machine import this_machine
+from procgen_kit.system.machine import this_machine
 from procgen_kit.training.advice import PHASES
 from procgen_kit.training.plan import make_plan
 from procgen_kit.training.trainer import Trainer

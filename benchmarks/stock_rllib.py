@@ -19,7 +19,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from benchmarks.peers import make_pool
 from benchmarks.plain import ACTIONS, ENVS, FRAME, UNROLL, make_model
 from procgen_kit.cluster.session import RaySession
-from procgen_kit.machine import usable_gpus
+from procgen_kit.system.machine import usable_gpus
 
 
 class Starpilot(gymnasium.Env):

@@ -13,15 +13,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from procgen_kit import project
 from procgen_kit.cli.output import print_table
 from procgen_kit.config.games import normalize
 from procgen_kit.config.loader import Draft, parse_overrides
-from procgen_kit.errors import Refused
-from procgen_kit.files import read_json
 from procgen_kit.report.page import PUBLISHED
 from procgen_kit.runs import folder
 from procgen_kit.scoring.statistics import Estimate, weighted_interval
+from procgen_kit.system import project
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import read_json
 
 # The best graded returns at 8M steps that a finalist published (ttumiel/procgen-competition).
 FINALIST = {

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.harness import DEFAULT, kit, print_ratio, run
-from procgen_kit.machine import usable_cpus
+from procgen_kit.system.machine import usable_cpus
 
 SECONDS, STEPS = 15, 8192
 

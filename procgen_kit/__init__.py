@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from procgen_kit.api import train
+    from procgen_kit.api.functions import train
     from procgen_kit.cluster.algorithm import ProcgenAlgorithm
     from procgen_kit.config.keys import Config
+    from procgen_kit.config.settings import setting
     from procgen_kit.envs.procgen import make_envs
-    from procgen_kit.errors import Failed, Refused
     from procgen_kit.learning.agent import Agent, Batch
     from procgen_kit.scoring.policy import load_policy
-    from procgen_kit.settings import setting
+    from procgen_kit.system.errors import Failed, Refused
 
 __version__ = "1.1.0"
 __all__ = [
@@ -32,13 +32,13 @@ _HOMES = {
     "Agent": "learning.agent",
     "Batch": "learning.agent",
     "Config": "config.keys",
-    "Failed": "errors",
+    "Failed": "system.errors",
     "ProcgenAlgorithm": "cluster.algorithm",
-    "Refused": "errors",
+    "Refused": "system.errors",
     "load_policy": "scoring.policy",
     "make_envs": "envs.procgen",
-    "setting": "settings",
-    "train": "api",
+    "setting": "config.settings",
+    "train": "api.functions",
 }
 
 

@@ -48,8 +48,8 @@ def outputs(tmp_path, monkeypatch, caplog):
 def cpu_only(request, monkeypatch):
     """Only test_graphs.py gets the GPU: elsewhere, policies and commands see none."""
     if request.module.__name__ != "test_graphs":
-        from procgen_kit import machine
         from procgen_kit.scoring import policy
+        from procgen_kit.system import machine
 
         machine.usable_gpus()  # CUDA reads the variable once, and this process must keep its GPU
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -59,7 +59,7 @@ def cpu_only(request, monkeypatch):
 @pytest.fixture
 def gpu(request):
     """This machine, with its GPU."""
-    from procgen_kit.machine import this_machine
+    from procgen_kit.system.machine import this_machine
 
     if not (machine := this_machine()).gpus:
         (pytest.fail if request.config.getoption("--gpu") else pytest.skip)(
@@ -95,7 +95,7 @@ def toy_file(tmp_path):
 @pytest.fixture(scope="session")
 def engine():
     from procgen_kit.competition.image import connect
-    from procgen_kit.errors import Refused
+    from procgen_kit.system.errors import Refused
 
     try:
         with connect() as client:

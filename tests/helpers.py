@@ -14,7 +14,7 @@ import yaml
 
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import Document
-from procgen_kit.machine import Machine
+from procgen_kit.system.machine import Machine
 
 ROOT = Path(__file__).resolve().parent.parent
 KIT = [sys.executable, "-m", "procgen_kit"]

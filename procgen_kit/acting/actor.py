@@ -9,8 +9,8 @@ from torch import Tensor
 from procgen_kit.acting.chooser import Chooser
 from procgen_kit.acting.stacking import Wrappers, split_wrappers
 from procgen_kit.envs.assembly import wrap
-from procgen_kit.errors import Failed
 from procgen_kit.learning.tensors import Batch, to_tensor
+from procgen_kit.system.errors import Failed
 
 
 class Actor:

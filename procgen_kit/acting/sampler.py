@@ -18,7 +18,7 @@ from procgen_kit.envs.levels import ChosenLevels
 from procgen_kit.envs.wrappers import Step
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.tensors import Allocator, Batch, to_tensor
-from procgen_kit.threads import Pulse
+from procgen_kit.system.threads import Pulse
 
 MIN_ENVS_PER_LANE = 4
 

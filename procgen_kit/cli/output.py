@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 from typer.main import get_current_context  # type: ignore[attr-defined]
 
-from procgen_kit.errors import Refused, describe
+from procgen_kit.system.errors import Refused, describe
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 ExperimentFile = Annotated[

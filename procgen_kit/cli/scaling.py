@@ -17,8 +17,8 @@ from procgen_kit.cli.output import (
     print_table,
 )
 from procgen_kit.cli.training import load, read_draft
-from procgen_kit.errors import Refused
-from procgen_kit.files import check_writable, write_json
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import check_writable, write_json
 
 
 def tune(
@@ -36,7 +36,7 @@ def tune(
     if write:
         check_writable(write, "--write")
     experiment = load(path, assignments)
-    from procgen_kit import layout_search
+    from procgen_kit.cluster import layout_search
     from procgen_kit.config.schema import LAYOUT_KEYS
     from procgen_kit.report.plots import layout_table, save_heat_map
     from procgen_kit.runs import folder
@@ -94,7 +94,7 @@ def sweep(
     from procgen_kit.cli.display import number
     from procgen_kit.cluster.grid import expand
     from procgen_kit.config.games import GAMES
-    from procgen_kit.errors import suggest
+    from procgen_kit.system.errors import suggest
 
     names = (
         list(GAMES) if games == "all" else [name.strip().lower() for name in games.split(",") if name.strip()]

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from procgen_kit import project
 from procgen_kit.cli.output import Json, err, finish, interrupt_on_signals, interval, out, print_table
 from procgen_kit.cli.submission import echo, follow_submission
-from procgen_kit.errors import Refused
+from procgen_kit.system import project
+from procgen_kit.system.errors import Refused
 
 if TYPE_CHECKING:
     from procgen_kit.server.store import Store

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from procgen_kit import project
 from procgen_kit.cli.output import (
     Json,
     err,
@@ -18,7 +17,8 @@ from procgen_kit.cli.output import (
     printable,
 )
 from procgen_kit.competition.tree import Tree, require_root
-from procgen_kit.errors import Problem, Refused
+from procgen_kit.system import project
+from procgen_kit.system.errors import Problem, Refused
 
 if TYPE_CHECKING:
     from procgen_kit.competition.client import Client

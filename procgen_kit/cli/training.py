@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from procgen_kit import project
 from procgen_kit.cli.output import (
     Assignments,
     ExperimentFile,
@@ -20,7 +19,8 @@ from procgen_kit.cli.output import (
     print_table,
 )
 from procgen_kit.config.games import MAX_LEVEL
-from procgen_kit.errors import Refused
+from procgen_kit.system import project
+from procgen_kit.system.errors import Refused
 
 if TYPE_CHECKING:
     from procgen_kit.config.loader import Draft
@@ -48,8 +48,8 @@ def load(path: Path | None, assignments: list[str] | None) -> "Experiment":
 
 
 def run_training(experiment: "Experiment", output: Path | None, **options: Any) -> dict[str, Any]:
+    from procgen_kit.api.launch import train
     from procgen_kit.cli.display import print_summary
-    from procgen_kit.launch import train
     from procgen_kit.training.progress_bar import live_progress
 
     with live_progress(experiment.stop, err) as show:
@@ -95,7 +95,7 @@ def train(
     if not dry_run:
         summary = run_training(experiment, output, fresh=fresh, ray_address=ray_address)
         return finish(summary, int(summary["stop_reason"] == "failed"))
-    from procgen_kit.launch import planned
+    from procgen_kit.api.launch import planned
 
     with planned(experiment, None, ray_address) as plan:
         resolved = plan.experiment
@@ -175,7 +175,7 @@ def report(
 
 def doctor(as_json: Json = False) -> None:
     """Check this machine, and say how to fix what is wrong."""
-    from procgen_kit.doctor import examine
+    from procgen_kit.cli.doctor import examine
 
     findings = examine()
     rows = [[f.check, f.status, f.message + (f"\nFix: {f.fix}" if f.fix else "")] for f in findings]

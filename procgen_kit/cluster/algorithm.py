@@ -11,16 +11,16 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.tune import PlacementGroupFactory
 
-from procgen_kit import project
 from procgen_kit.cluster.remote import remote
 from procgen_kit.cluster.session import stay_on_loopback
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import Document
 from procgen_kit.config.schema import flatten
-from procgen_kit.errors import Refused
-from procgen_kit.files import read_json
-from procgen_kit.machine import this_machine
 from procgen_kit.runs import checkpoint
+from procgen_kit.system import project
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import read_json
+from procgen_kit.system.machine import this_machine
 from procgen_kit.training.plan import Plan, make_plan
 from procgen_kit.training.trainer import Trainer
 

@@ -14,8 +14,8 @@ import numpy as np
 from procgen_kit.config.checking import RANGES
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.schema import Experiment
-from procgen_kit.errors import Problem, Refused
 from procgen_kit.runs.folder import slug
+from procgen_kit.system.errors import Problem, Refused
 
 MAX_TRIALS = 2000
 

@@ -24,11 +24,11 @@ from procgen_kit.acting.chooser import action_rule
 from procgen_kit.acting.sampler import Request, Sample, derive_seed, joined
 from procgen_kit.cluster.session import RaySession, check_node, on_this_node, visible_gpus
 from procgen_kit.config.schema import Experiment
-from procgen_kit.errors import Failed, Refused, describe
 from procgen_kit.learning.averaging import PeerLost
 from procgen_kit.learning.tensors import Batch, use_own_stream
 from procgen_kit.runs.checkpoint import Tensors
-from procgen_kit.threads import START_SECONDS, Cancelled, Pulse, Threads
+from procgen_kit.system.errors import Failed, Refused, describe
+from procgen_kit.system.threads import START_SECONDS, Cancelled, Pulse, Threads
 from procgen_kit.training.plan import Plan
 from procgen_kit.training.process import tuned_for_training
 from procgen_kit.training.replica import Replica

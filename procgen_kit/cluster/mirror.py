@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from procgen_kit.files import write_atomic
 from procgen_kit.runs.checkpoint import MANIFEST
 from procgen_kit.runs.folder import by_step
+from procgen_kit.system.files import write_atomic
 
 
 @contextmanager

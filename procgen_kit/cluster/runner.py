@@ -13,12 +13,12 @@ import torch
 from procgen_kit.acting.chooser import action_rule
 from procgen_kit.acting.sampler import Request, Sample, Sampler
 from procgen_kit.config.schema import Experiment
-from procgen_kit.errors import Failed, describe
 from procgen_kit.learning.contract import Spaces, build_model
 from procgen_kit.learning.graphs import Graphs
 from procgen_kit.learning.network import Compute, Network, Weights
 from procgen_kit.learning.tensors import CPU, use_own_stream
-from procgen_kit.threads import START_SECONDS, Pulse, Threads
+from procgen_kit.system.errors import Failed, describe
+from procgen_kit.system.threads import START_SECONDS, Pulse, Threads
 from procgen_kit.training.process import keep_freed_memory
 
 Share = tuple[Sample, dict[str, np.ndarray]]  # the batch travels as arrays, which Ray need not copy

@@ -15,9 +15,9 @@ import ray
 from procgen_kit.acting.sampler import Request, Sample, derive_seed, joined
 from procgen_kit.cluster.runner import Assignment, Runner, Share
 from procgen_kit.cluster.session import RaySession, check_node, on_this_node, visible_gpus
-from procgen_kit.errors import Failed
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.tensors import Batch, to_tensor
+from procgen_kit.system.errors import Failed
 from procgen_kit.training.plan import Plan
 
 log = logging.getLogger(__name__)

@@ -24,9 +24,9 @@ import ray
 from ray._private import node, ray_constants, state, utils, worker
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from procgen_kit import project
-from procgen_kit.errors import Failed, Refused
-from procgen_kit.machine import Machine, Node
+from procgen_kit.system import project
+from procgen_kit.system.errors import Failed, Refused
+from procgen_kit.system.machine import Machine, Node
 
 _MAX_SOCKET_FOLDER = 30  # Ray adds about 70 bytes, and a socket's path may have 107
 

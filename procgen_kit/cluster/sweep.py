@@ -21,11 +21,11 @@ from procgen_kit.cluster.remote import remote
 from procgen_kit.cluster.session import RaySession
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import Document
-from procgen_kit.errors import describe
-from procgen_kit.files import FORMAT_VERSION, locked, read_json, wait_unlocked, write_json
-from procgen_kit.machine import this_machine
 from procgen_kit.runs import folder
 from procgen_kit.scoring.rollout import rollout
+from procgen_kit.system.errors import describe
+from procgen_kit.system.files import FORMAT_VERSION, locked, read_json, wait_unlocked, write_json
+from procgen_kit.system.machine import this_machine
 from procgen_kit.training.plan import make_plan
 from procgen_kit.training.run import Hooks
 from procgen_kit.training.run import run as run_training

@@ -19,9 +19,9 @@ import numpy as np
 from procgen_kit.config.games import FRAME_SHAPE
 from procgen_kit.envs.procgen import GameSpaces
 from procgen_kit.envs.wrappers import Step
-from procgen_kit.errors import Failed
-from procgen_kit.machine import usable_cpus
 from procgen_kit.scoring.referee import Referee, hidden_levels
+from procgen_kit.system.errors import Failed
+from procgen_kit.system.machine import usable_cpus
 
 VERSION = 1
 HEADER = struct.Struct("<I16sIQ")  # version, game, envs, the seed of the policy's actions

@@ -14,7 +14,7 @@ import requests
 
 from procgen_kit.competition.submit import checked_name, clean_commit, require_valid
 from procgen_kit.competition.tree import Tree
-from procgen_kit.errors import Failed, Refused
+from procgen_kit.system.errors import Failed, Refused
 
 log = logging.getLogger(__name__)
 TOKEN_VARIABLE = "PROCGEN_KIT_TOKEN"

@@ -17,7 +17,7 @@ import docker
 from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
 from procgen_kit.competition.engine import Slot
-from procgen_kit.errors import Failed
+from procgen_kit.system.errors import Failed
 
 OWNER_LABEL = "procgen-kit.owner"
 IMAGE_USER = 1001

@@ -9,8 +9,8 @@ import docker
 from docker.types import DeviceRequest
 
 from procgen_kit.competition.rounds import Round
-from procgen_kit.errors import Refused
-from procgen_kit.machine import gigabytes, usable_cpus, usable_memory
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.machine import gigabytes, usable_cpus, usable_memory
 
 USABLE_MEMORY = 0.9  # of the machine's; the rest is for the engine and the evaluator
 

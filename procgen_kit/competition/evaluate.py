@@ -20,13 +20,13 @@ from procgen_kit.competition.static import check_static
 from procgen_kit.competition.tree import Tree
 from procgen_kit.config.games import normalize
 from procgen_kit.envs.procgen import make_envs, require_qt
-from procgen_kit.errors import Failed, Refused
-from procgen_kit.files import FORMAT_VERSION, locked, read_json, write_json
 from procgen_kit.report.plots import scored_curve
 from procgen_kit.runs.progress import parse_rows
 from procgen_kit.scoring.referee import SHORT_CLIP_STEPS, Referee, stream_seed
 from procgen_kit.scoring.statistics import Estimate, weighted_interval
 from procgen_kit.scoring.video import write_video
+from procgen_kit.system.errors import Failed, Refused
+from procgen_kit.system.files import FORMAT_VERSION, locked, read_json, write_json
 
 RECORD, LOG = "evaluation.json", "log.txt"
 TRAINED, RESULT = "trained.json", "result.json"  # in a game's folder, once it has got that far

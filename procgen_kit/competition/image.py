@@ -18,9 +18,9 @@ import requests
 from procgen_kit.competition.containers import Limits, Sandbox
 from procgen_kit.competition.static import buildkit_problems
 from procgen_kit.competition.tree import Tree
-from procgen_kit.errors import Failed, Refused
-from procgen_kit.files import read_text
-from procgen_kit.pins import mismatches, parse_pins
+from procgen_kit.system.errors import Failed, Refused
+from procgen_kit.system.files import read_text
+from procgen_kit.system.pins import mismatches, parse_pins
 
 _LIST_VERSIONS = (
     "import importlib.metadata as m, json; "

@@ -11,10 +11,10 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from procgen_kit.competition.tree import Tree
-from procgen_kit.errors import Problem, Refused
-from procgen_kit.files import read_text
-from procgen_kit.pins import parse_pins
-from procgen_kit.repin import CHOSEN_BY_TORCH
+from procgen_kit.system.errors import Problem, Refused
+from procgen_kit.system.files import read_text
+from procgen_kit.system.pins import parse_pins
+from procgen_kit.system.repin import CHOSEN_BY_TORCH
 
 Place = tuple[str, int | None]  # a file and a line
 

@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from procgen_kit.competition.tree import Tree
-from procgen_kit.errors import Problem, Refused, suggest
-from procgen_kit.files import read_text
+from procgen_kit.system.errors import Problem, Refused, suggest
+from procgen_kit.system.files import read_text
 
 NAME = "aicrowd.json"
 CHALLENGE = "evaluations-api-neurips-2020-procgen"

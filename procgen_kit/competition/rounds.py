@@ -14,9 +14,9 @@ from procgen_kit.config.games import GAMES, MAX_LEVEL
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import read_yaml
 from procgen_kit.config.schema import PROCGEN
-from procgen_kit.errors import Refused, suggest
-from procgen_kit.project import PACKAGE
-from procgen_kit.settings import setting
+from procgen_kit.config.settings import setting
+from procgen_kit.system.errors import Refused, suggest
+from procgen_kit.system.project import PACKAGE
 
 SHIPPED = PACKAGE / "rounds"
 ROUND_VARIABLE = "PROCGEN_KIT_ROUND"

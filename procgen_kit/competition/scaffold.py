@@ -4,9 +4,9 @@ import shutil
 import tomllib
 from pathlib import Path
 
-from procgen_kit import project
 from procgen_kit.competition.tree import git
-from procgen_kit.errors import Refused
+from procgen_kit.system import project
+from procgen_kit.system.errors import Refused
 
 
 def write_repository(target: Path) -> None:

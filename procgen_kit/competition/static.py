@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 
-from procgen_kit import project
 from procgen_kit.competition.imports import follow_imports, unpinned_imports
 from procgen_kit.competition.manifest import read_manifest
 from procgen_kit.competition.tree import (
@@ -22,9 +21,10 @@ from procgen_kit.config.checking import as_data
 from procgen_kit.config.games import EnvConfig
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.schema import PROCGEN, Experiment
-from procgen_kit.errors import Problem, Refused
-from procgen_kit.files import read_text
-from procgen_kit.pins import parse_pins
+from procgen_kit.system import project
+from procgen_kit.system.errors import Problem, Refused
+from procgen_kit.system.files import read_text
+from procgen_kit.system.pins import parse_pins
 
 MAX_STEPS, MAX_SECONDS, MAX_WORKERS = 8_000_000, 7200, 7
 REQUIRED = ("aicrowd.json", "run.sh", "Dockerfile", "requirements.txt")

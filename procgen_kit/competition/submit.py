@@ -7,7 +7,7 @@ from typing import Any
 
 from procgen_kit.competition.tree import git, in_repository
 from procgen_kit.competition.validate import validate
-from procgen_kit.errors import Failed, Problem, Refused
+from procgen_kit.system.errors import Failed, Problem, Refused
 
 PREFIX = "submission-"
 TAG_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"

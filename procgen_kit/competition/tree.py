@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from procgen_kit import project
-from procgen_kit.errors import Refused
+from procgen_kit.system import project
+from procgen_kit.system.errors import Refused
 
 MAX_FILE_BYTES = 30 * 10**6
 # What a server takes.

@@ -10,11 +10,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from procgen_kit import project
 from procgen_kit.competition.rounds import ROUND_VARIABLE
 from procgen_kit.competition.static import check_server_limits, check_static, experiment_path
 from procgen_kit.competition.tree import Tree
-from procgen_kit.errors import Problem
+from procgen_kit.system import project
+from procgen_kit.system.errors import Problem
 
 log = logging.getLogger(__name__)
 TIME_LIMIT = 600

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_t
 from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError
 
 from procgen_kit.config.reader import Document, Keys
-from procgen_kit.errors import Problem, Refused, suggest
+from procgen_kit.system.errors import Problem, Refused, suggest
 
 Settings = TypeVar("Settings")
 INVALID: Any = object()

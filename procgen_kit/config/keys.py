@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from procgen_kit.settings import setting
+from procgen_kit.config.settings import setting
 
 Auto = Literal["auto"]
 Schedule = list[tuple[int, float]]

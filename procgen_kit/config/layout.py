@@ -7,7 +7,7 @@ from typing import Any
 
 from procgen_kit.config.keys import Config
 from procgen_kit.config.schema import LAYOUT_KEYS, Experiment
-from procgen_kit.machine import Machine, Node
+from procgen_kit.system.machine import Machine, Node
 
 MAX_AUTO_ENVS = 256
 COMPILE_FROM_STEPS = 50_000_000  # in a shorter run, compiling may take longer than it saves

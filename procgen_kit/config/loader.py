@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from procgen_kit import project
 from procgen_kit.config.checking import Checker, as_data, keys_of
 from procgen_kit.config.games import EnvConfig
 from procgen_kit.config.keys import Config, nearest_divisor
@@ -20,7 +19,8 @@ from procgen_kit.config.legacy import (
 from procgen_kit.config.names import Names
 from procgen_kit.config.reader import Document, parse_yaml, read_yaml
 from procgen_kit.config.schema import PROCGEN, Experiment
-from procgen_kit.errors import Problem, Refused
+from procgen_kit.system import project
+from procgen_kit.system.errors import Problem, Refused
 
 SIZES = ("train_batch_size", "rollout_fragment_length", "sgd_minibatch_size")
 

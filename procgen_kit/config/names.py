@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from procgen_kit import project
 from procgen_kit.config.checking import Checker
 from procgen_kit.config.keys import ModelConfig
 from procgen_kit.config.porting import port_from_2020
 from procgen_kit.config.reader import Keys
 from procgen_kit.config.schema import PROCGEN
-from procgen_kit.errors import describe, suggest
+from procgen_kit.system import project
+from procgen_kit.system.errors import describe, suggest
 
 MODEL_ALIASES = {"impala_cnn_tf": "impala_cnn", "impala_cnn_torch": "impala_cnn"}
 WRAPPERS = {

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from procgen_kit.errors import Problem, Refused
-from procgen_kit.files import read_text
+from procgen_kit.system.errors import Problem, Refused
+from procgen_kit.system.files import read_text
 
 Keys = tuple[str | int, ...]
 MAX_NODES = 20_000

@@ -6,12 +6,12 @@ from typing import Any
 
 import yaml
 
-from procgen_kit import project
 from procgen_kit.config.checking import Checker, as_data, keys_of
 from procgen_kit.config.games import PRIVATE_GAMES
 from procgen_kit.config.keys import Config
 from procgen_kit.config.reader import Document
-from procgen_kit.settings import setting
+from procgen_kit.config.settings import setting
+from procgen_kit.system import project
 
 PROCGEN = "procgen_env_wrapper"
 # Keys under `config:` that say where the work is done, not what is learnt.

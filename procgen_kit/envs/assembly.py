@@ -10,8 +10,8 @@ from procgen_kit.config.names import WRAPPERS
 from procgen_kit.config.schema import PROCGEN, Experiment
 from procgen_kit.envs.procgen import make_envs
 from procgen_kit.envs.wrappers import Step
-from procgen_kit.errors import Refused
-from procgen_kit.project import import_target
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.project import import_target
 
 
 def make_base(

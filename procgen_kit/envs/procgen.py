@@ -11,14 +11,14 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from procgen_kit import qt
 from procgen_kit.config.checking import Checker
 from procgen_kit.config.games import FRAME_SHAPE, FRAMES_PER_SECOND, NUM_ACTIONS, EnvConfig
 from procgen_kit.config.legacy import drop_legacy_keys
 from procgen_kit.config.reader import Document
 from procgen_kit.envs.wrappers import Step
-from procgen_kit.errors import Refused
-from procgen_kit.machine import usable_cpus
+from procgen_kit.system import qt
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.machine import usable_cpus
 
 
 def require_qt() -> None:

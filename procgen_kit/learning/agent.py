@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from procgen_kit.config.keys import Config
-from procgen_kit.errors import Failed
 from procgen_kit.learning import averaging, contract
 from procgen_kit.learning.fitter import Fitter, Loss
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.returns import vtrace
 from procgen_kit.learning.tensors import Batch, roomy_device
+from procgen_kit.system.errors import Failed
 
 __all__ = ["Agent", "Batch"]
 

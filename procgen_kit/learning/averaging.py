@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, distributed
 
-from procgen_kit.errors import Failed
+from procgen_kit.system.errors import Failed
 
 
 class PeerLost(Failed):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from procgen_kit.config.keys import ModelConfig
-from procgen_kit.errors import Failed
 from procgen_kit.learning.tensors import Batch, to_tensor
-from procgen_kit.project import import_target, model_target
+from procgen_kit.system.errors import Failed
+from procgen_kit.system.project import import_target, model_target
 
 Spaces = tuple[Any, Any]  # of one env's observations and actions
 PAST = ("memory", "starts", "prev_actions", "prev_rewards")  # what a recurrent model gets beside frames

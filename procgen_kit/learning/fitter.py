@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from procgen_kit.config.keys import Augment, Config
-from procgen_kit.errors import Failed
 from procgen_kit.learning import contract
 from procgen_kit.learning.augment import augment
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.tensors import Batch, to_device
+from procgen_kit.system.errors import Failed
 
 log = logging.getLogger(__name__)
 Loss = Callable[[Tensor, Tensor, Batch], dict[str, Tensor]]

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from procgen_kit.config.keys import Config, Schedule
-from procgen_kit.errors import Failed, Refused
 from procgen_kit.learning.agent import Agent
 from procgen_kit.learning.averaging import average
 from procgen_kit.learning.fitter import Fitter
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.returns import RewardScale
 from procgen_kit.learning.tensors import CPU, Batch, roomy_device
+from procgen_kit.system.errors import Failed, Refused
 
 
 class Learner:

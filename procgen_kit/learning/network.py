@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from procgen_kit.learning import contract
 from procgen_kit.learning.graphs import Graphs
 from procgen_kit.learning.tensors import CPU, Batch, to_device, to_tensor, use_threads
-from procgen_kit.threads import Pulse, Threads
+from procgen_kit.system.threads import Pulse, Threads
 
 log = logging.getLogger(__name__)
 Weights = dict[str, np.ndarray]

@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 
 from procgen_kit.config.checking import as_data
 from procgen_kit.config.games import EnvConfig
-from procgen_kit.files import check_writable, write_atomic
 from procgen_kit.report import comparison, plots
 from procgen_kit.report.html import render
 from procgen_kit.report.runs import Run, differences, group, read_runs
 from procgen_kit.report.tables import Number, Table
 from procgen_kit.runs.folder import slug
+from procgen_kit.system.files import check_writable, write_atomic
 from procgen_kit.training.advice import PHASES
 
 # Derived from the logs in openai/train-procgen (Cobbe et al. 2020, MIT licence).

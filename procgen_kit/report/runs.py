@@ -15,11 +15,11 @@ from procgen_kit.config.checking import as_data
 from procgen_kit.config.games import PRIVATE_GAMES
 from procgen_kit.config.keys import Config
 from procgen_kit.config.schema import DEVICE_KEYS, LAYOUT_KEYS, PROCGEN, Stop, flatten
-from procgen_kit.errors import Refused
-from procgen_kit.files import read_json
 from procgen_kit.runs import folder
 from procgen_kit.runs.progress import Row, read_rows
 from procgen_kit.scoring.video import as_mp4
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import read_json
 
 log = logging.getLogger(__name__)
 _GAME, _SEED = "config.env_config.env_name", "config.seed"

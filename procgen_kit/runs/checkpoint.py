@@ -17,10 +17,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from procgen_kit.config.schema import Experiment
-from procgen_kit.errors import Refused
-from procgen_kit.files import read_json, sync, write_json
 from procgen_kit.runs.folder import by_step, step_of
 from procgen_kit.runs.progress import Counters
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import read_json, sync, write_json
 
 log = logging.getLogger(__name__)
 MANIFEST, MODEL, STATE = "checkpoint.json", "model.safetensors", "training.safetensors"

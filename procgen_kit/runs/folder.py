@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from procgen_kit import project
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import Document
 from procgen_kit.config.schema import DEVICE_KEYS, LAYOUT_KEYS, Experiment, flatten
-from procgen_kit.errors import Refused
-from procgen_kit.files import read_json, write_atomic, write_json
+from procgen_kit.system import project
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import read_json, write_atomic, write_json
 
 RECORD = "run.json"  # the experiment as it was asked for, and as it was resolved
 FINISHED = ("steps", "time", "iterations", "return")  # the reasons to stop that end a run

@@ -12,10 +12,10 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from procgen_kit import project
 from procgen_kit.config.names import LOGGERS
 from procgen_kit.config.schema import Experiment
-from procgen_kit.errors import describe
+from procgen_kit.system import project
+from procgen_kit.system.errors import describe
 
 log = logging.getLogger(__name__)
 WAIT_SECONDS, HURRIED_SECONDS = 30.0, 2.0

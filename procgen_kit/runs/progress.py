@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.files import decode, set_aside, write_atomic
+from procgen_kit.system.files import decode, set_aside, write_atomic
 
 Row = dict[str, float]
 

@@ -10,10 +10,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from procgen_kit import project
 from procgen_kit.config.schema import flatten
-from procgen_kit.errors import Refused
-from procgen_kit.files import write_atomic
+from procgen_kit.system import project
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import write_atomic
 
 
 class WandB:

@@ -17,10 +17,10 @@ from procgen_kit.envs.wrappers import Step
 from procgen_kit.learning.contract import build_model
 from procgen_kit.learning.network import Compute, Network
 from procgen_kit.learning.tensors import CPU, to_tensor
-from procgen_kit.machine import usable_gpus
 from procgen_kit.runs.checkpoint import Checkpoint, find
 from procgen_kit.scoring.referee import Referee, stream_seed
-from procgen_kit.threads import Pulse
+from procgen_kit.system.machine import usable_gpus
+from procgen_kit.system.threads import Pulse
 
 
 class Policy:

@@ -12,15 +12,15 @@ from procgen_kit.config.games import FRAME_SHAPE
 from procgen_kit.config.loader import with_conditions
 from procgen_kit.config.schema import PROCGEN, Experiment
 from procgen_kit.envs.assembly import make_base, wrap
-from procgen_kit.errors import Refused
-from procgen_kit.files import FORMAT_VERSION, check_writable, read_json, write_json
-from procgen_kit.machine import usable_cpus
 from procgen_kit.runs import checkpoint, folder
 from procgen_kit.runs.loggers import Loggers
 from procgen_kit.scoring.policy import Policy
 from procgen_kit.scoring.referee import SHORT_CLIP_STEPS
 from procgen_kit.scoring.video import check_video_path, write_video
-from procgen_kit.threads import START_SECONDS, Pulse, Threads
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import FORMAT_VERSION, check_writable, read_json, write_json
+from procgen_kit.system.machine import usable_cpus
+from procgen_kit.system.threads import START_SECONDS, Pulse, Threads
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")

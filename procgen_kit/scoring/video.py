@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from procgen_kit.config.games import FRAMES_PER_SECOND
-from procgen_kit.errors import Refused
+from procgen_kit.system.errors import Refused
 
 CODECS = {".gif": "gif", ".mp4": "libx264", ".webm": "libvpx-vp9"}
 

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.errors import Refused
-from procgen_kit.files import check_writable, locked, write_atomic
 from procgen_kit.report.tables import as_csv
 from procgen_kit.server.job import evaluate_stored
 from procgen_kit.server.store import Row, Store
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import check_writable, locked, write_atomic
 
 log = logging.getLogger(__name__)
 

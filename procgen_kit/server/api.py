@@ -17,9 +17,9 @@ from procgen_kit.competition.manifest import NAME, read_manifest
 from procgen_kit.competition.rounds import Round
 from procgen_kit.competition.submit import checked_name
 from procgen_kit.competition.tree import MAX_ENTRIES, MAX_UNPACKED_BYTES, MAX_UPLOAD_BYTES
-from procgen_kit.errors import Refused
 from procgen_kit.server import archive
 from procgen_kit.server.store import BadToken, Row, Store
+from procgen_kit.system.errors import Refused
 
 Id = Annotated[int, InPath(ge=1, lt=2**63)]
 MAX_DESCRIPTION = 500

@@ -23,13 +23,13 @@ from procgen_kit.competition.engine import has_gpu, slots_for
 from procgen_kit.competition.rounds import Round, load_round
 from procgen_kit.config.checking import as_data
 from procgen_kit.envs.procgen import require_qt
-from procgen_kit.errors import DISK_FULL, Refused
-from procgen_kit.files import locked
 from procgen_kit.report.html import render
 from procgen_kit.server import api, pages
 from procgen_kit.server.archive import TooLarge
 from procgen_kit.server.scheduler import Scheduler
 from procgen_kit.server.store import BadToken, OverQuota, Store
+from procgen_kit.system.errors import DISK_FULL, Refused
+from procgen_kit.system.files import locked
 
 log = logging.getLogger(__name__)
 HEADERS = [

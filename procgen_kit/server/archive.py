@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from procgen_kit.competition.tree import MAX_ENTRIES, MAX_UNPACKED_BYTES, Tree, is_sendable
-from procgen_kit.errors import Refused
+from procgen_kit.system.errors import Refused
 
 _MAX_PADDING = 2**20
 _HEADER_BYTES = 16 * 1024  # for one entry's name and attributes, which tarfile holds in memory

@@ -16,9 +16,9 @@ from procgen_kit.competition import image
 from procgen_kit.competition.engine import Slot
 from procgen_kit.competition.evaluate import evaluate, owner_of
 from procgen_kit.competition.rounds import Round, load_round
-from procgen_kit.errors import Refused, describe
 from procgen_kit.server.archive import unpack
 from procgen_kit.server.store import Store
+from procgen_kit.system.errors import Refused, describe
 
 SERVER_FAILURE = {
     "status": "failed",

@@ -14,9 +14,9 @@ from procgen_kit.competition import image
 from procgen_kit.competition.containers import remove_leftovers
 from procgen_kit.competition.engine import Slot, has_gpu
 from procgen_kit.competition.evaluate import owner_of
-from procgen_kit.errors import describe
 from procgen_kit.server import job, tidy
 from procgen_kit.server.store import Store
+from procgen_kit.system.errors import describe
 
 log = logging.getLogger(__name__)
 MAX_STARTS = 5  # a job that keeps bringing the server down must not block the queue

@@ -13,9 +13,9 @@ from typing import Any
 
 from procgen_kit.competition.rounds import Round
 from procgen_kit.competition.submit import checked_name
-from procgen_kit.errors import Refused, suggest
-from procgen_kit.files import sync, write_atomic
 from procgen_kit.server.schema import MIGRATIONS
+from procgen_kit.system.errors import Refused, suggest
+from procgen_kit.system.files import sync, write_atomic
 
 Row = dict[str, Any]
 DAY_SECONDS = 86_400

@@ -4,7 +4,7 @@ import math
 
 from procgen_kit.config.schema import Experiment
 from procgen_kit.runs.progress import Counters
-from procgen_kit.threads import Pulse
+from procgen_kit.system.threads import Pulse
 
 
 class Budget:

@@ -12,7 +12,7 @@ from procgen_kit.acting.sampler import Request, Sample, Sampler
 from procgen_kit.learning.contract import build_model
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.tensors import Batch, use_own_stream, use_threads
-from procgen_kit.threads import Threads
+from procgen_kit.system.threads import Threads
 from procgen_kit.training.plan import Plan
 
 SETTLE_SECONDS = 1.0  # for a cancelled batch to end

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from procgen_kit import checks
 from procgen_kit.acting.chooser import Rule, action_rule
 from procgen_kit.config.layout import Layout, choose_device_keys, choose_layout
 from procgen_kit.config.schema import Experiment
 from procgen_kit.envs.assembly import make_base, wrap
-from procgen_kit.errors import Refused
 from procgen_kit.learning.contract import Spaces
 from procgen_kit.learning.graphs import Graphs
 from procgen_kit.learning.learner import has_own_actions
 from procgen_kit.learning.network import Compute
 from procgen_kit.learning.tensors import CPU
-from procgen_kit.machine import Machine, gigabytes
-from procgen_kit.threads import START_SECONDS, Pulse
+from procgen_kit.system import checks
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.machine import Machine, gigabytes
+from procgen_kit.system.threads import START_SECONDS, Pulse
 
 COMPILE_SECONDS = 1200  # torch.compile gives no sign of life
 PROCESS_BYTES = 400 * 2**20  # Python with torch and the games

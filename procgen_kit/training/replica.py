@@ -7,14 +7,14 @@ import torch
 
 from procgen_kit.acting.sampler import Request, Sample, derive_seed
 from procgen_kit.config.schema import PROCGEN
-from procgen_kit.errors import Failed, Refused
 from procgen_kit.learning.contract import build_model
 from procgen_kit.learning.learner import Learner
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.tensors import Batch
 from procgen_kit.runs.checkpoint import Tensors
 from procgen_kit.scoring.policy import Policy
-from procgen_kit.threads import Pulse
+from procgen_kit.system.errors import Failed, Refused
+from procgen_kit.system.threads import Pulse
 from procgen_kit.training import process
 from procgen_kit.training.collector import Collector, LocalCollector
 from procgen_kit.training.plan import Plan

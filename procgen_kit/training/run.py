@@ -15,12 +15,12 @@ from typing import Any
 
 import procgen_kit
 from procgen_kit.config.schema import Experiment
-from procgen_kit.errors import Refused, describe
-from procgen_kit.files import FORMAT_VERSION, locked, read_json, write_json
 from procgen_kit.runs import checkpoint, folder
 from procgen_kit.runs.loggers import Loggers
 from procgen_kit.runs.progress import Counters, ProgressLog, Row
-from procgen_kit.threads import Cancelled
+from procgen_kit.system.errors import Refused, describe
+from procgen_kit.system.files import FORMAT_VERSION, locked, read_json, write_json
+from procgen_kit.system.threads import Cancelled
 from procgen_kit.training import advice
 from procgen_kit.training.plan import Plan
 from procgen_kit.training.trainer import Remote, Trainer

@@ -9,13 +9,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from procgen_kit import project
 from procgen_kit.acting.sampler import Request, Sample, derive_seed
-from procgen_kit.errors import Failed
 from procgen_kit.learning.tensors import CPU, use_own_stream
 from procgen_kit.runs import checkpoint
 from procgen_kit.runs.progress import Counters
-from procgen_kit.threads import START_SECONDS, Cancelled, Pulse, Threads
+from procgen_kit.system import project
+from procgen_kit.system.errors import Failed
+from procgen_kit.system.threads import START_SECONDS, Cancelled, Pulse, Threads
 from procgen_kit.training.budget import Budget
 from procgen_kit.training.plan import Plan
 from procgen_kit.training.process import tuned_for_training

@@ -1,0 +1,1 @@
+"""Lets a person play a level in the browser."""

@@ -1,0 +1,211 @@
+import errno
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import toys
+from helpers import LAPTOP, to_the_end, toy, trainer_of
+from safetensors.torch import load_file
+
+from procgen_kit import load_policy
+from procgen_kit.api import launch
+from procgen_kit.runs import checkpoint
+from procgen_kit.runs.folder import by_step
+from procgen_kit.runs.progress import read_rows
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import locked
+from procgen_kit.training import run as runs
+
+EVERY_UPDATE = {"checkpoint_freq": 1, "keep_checkpoints_num": None}
+
+
+def train(experiment, path=None, **options):
+    return launch.train(experiment, path, machine=LAPTOP, **options)
+
+
+def test_repeating_resumes_only_an_unfinished_run_of_the_same_experiment(caplog):
+    stopped = train(toy(), should_stop=lambda: True)
+    assert (stopped["stop_reason"], stopped["env_steps"]) == ("interrupted", 64)
+    changed, fresh = train(toy(lr=0.1)), train(toy(), fresh=True, should_stop=lambda: True)
+    assert "Resuming" not in caplog.text
+    resumed = train(toy())
+    assert "Resuming" in caplog.text
+    assert (resumed["run"], resumed["stop_reason"], resumed["trained_steps"]) == (fresh["run"], "steps", 1024)
+    assert len({summary["run"] for summary in (stopped, changed, resumed, train(toy()))}) == 4
+
+
+def test_a_larger_budget_or_another_layout_continues_with_new_levels_and_the_schedule(tmp_path):
+    log, path = tmp_path / "spy", tmp_path / "run"
+    options = {
+        "top": {"run": "toys:Spy", **EVERY_UPDATE},
+        "log": str(log),
+        "lr_schedule": [[0, 1e-3], [1000, 0]],
+    }
+    first = train(toy(steps=256, **options), path)
+    second = train(toy(steps=512, num_envs_per_worker=2, **options), path)
+    assert (second["env_steps"], second["updates"]) == (512, 8)
+    assert second["train_seconds"] > first["train_seconds"]
+    rows = read_rows(path)
+    assert [row["learner/lr"] for row in rows] == pytest.approx([1e-3 - 64e-6 * i for i in range(8)])
+    assert all(row["steps_per_second"] > 0 for row in rows)
+    envs = [{unroll[0][1] for unroll in update["steps"]} for update in toys.spied(log)]
+    assert not envs[0] & envs[-1]
+
+
+def test_any_other_change_is_refused_and_nothing_is_lost(tmp_path):
+    train(toy(), tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(Refused, match=r"(?s)config\.gamma: 0\.99 -> 0\.9.*config\.lr.*timesteps_total"):
+        train(toy(lr=0.1, gamma=0.9, steps=512), tmp_path)
+    with pytest.raises(Refused, match="deletes nothing"):
+        train(toy(), tmp_path, fresh=True)
+    assert train(toy(), tmp_path)["env_steps"] == 1024
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def test_a_foreign_or_busy_folder_is_refused(tmp_path):
+    (tmp_path / "progress.csv").write_text("mine")
+    with pytest.raises(Refused, match=r"progress\.csv"):
+        train(toy(), tmp_path)
+    with locked(tmp_path / "busy", ""), pytest.raises(Refused, match="Another process"):
+        train(toy(), tmp_path / "busy")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "training.safetensors", "checkpoint.json"])
+def test_the_newest_is_chosen_by_step_and_a_damaged_one_is_skipped(tmp_path, caplog, name):
+    train(toy(top=EVERY_UPDATE, steps=256), tmp_path)
+    newest, second, *_, oldest = by_step(tmp_path / "checkpoints")
+    os.utime(oldest, (2**31, 2**31))
+    assert load_policy(tmp_path).checkpoint == newest
+    (newest / name).write_bytes((newest / name).read_bytes()[:-3] + b"bad")
+    assert load_policy(tmp_path).checkpoint == second
+    assert f"{newest} is damaged" in caplog.text
+    summary = train(toy(top=EVERY_UPDATE, steps=384), tmp_path)
+    assert [row["env_steps"] for row in read_rows(tmp_path)] == [64, 128, 192, 256, 320, 384]
+    assert (summary["env_steps"], summary["trained_steps"]) == (384, 320)
+    assert (newest / name).exists()
+
+
+def test_checkpoints_are_written_by_the_clock_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "CHECKPOINT_SECONDS", 0.1)
+    top = {"checkpoint_freq": 0, "keep_checkpoints_num": None}
+    train(toy(top=top, steps=256, env_config={"sleep": 0.02}), tmp_path)
+    assert len(by_step(tmp_path / "checkpoints")) > 1
+
+
+def test_the_time_limit_holds_across_resumes(tmp_path):
+    experiment = toy(steps=10**9, seconds=4, env_config={"sleep": 0.02})
+    calls = iter(range(100))
+    first = train(experiment, tmp_path, should_stop=lambda: next(calls) == 5)
+    second = train(experiment, tmp_path)
+    assert (first["stop_reason"], second["stop_reason"]) == ("interrupted", "time")
+    assert 0.9 < first["train_seconds"] < second["train_seconds"] <= 4
+    assert second["env_steps"] * 0.02 / 8 <= 4  # the envs' own sleep, which no report can fake
+    assert by_step(tmp_path / "checkpoints")[0].name == f"step-{second['env_steps']:09d}"
+
+
+def test_the_time_limit_cuts_a_batch_that_would_overrun_it(tmp_path):
+    summary = train(toy(seconds=1, env_config={"sleep": 0.5}), tmp_path)
+    assert (summary["stop_reason"], summary["trained_steps"]) == ("time", 0)
+    assert 0 < summary["env_steps"] < 64
+
+
+def test_a_newer_format_is_named(tmp_path):
+    train(toy(), tmp_path)
+    manifest = by_step(tmp_path / "checkpoints")[0] / "checkpoint.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 99}))
+    with pytest.raises(Refused, match="Update procgen-kit"):
+        load_policy(tmp_path)
+
+
+def test_a_key_that_is_newer_than_the_run_does_not_stop_it_resuming():
+    path = Path(train(toy(), should_stop=lambda: True)["run"])
+    record = json.loads((path / "run.json").read_text())
+    for part in ("asked", "resolved"):
+        del record[part]["test"]["config"]["optimizer"]
+    (path / "run.json").write_text(json.dumps(record))
+    assert train(toy())["run"] == str(path)
+
+
+def test_a_run_stored_in_format_1_loads_and_continues(tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "stored" / "run-format-1", tmp_path / "run")
+    table = load_file(path / "checkpoints/step-000001024/model.safetensors")["table"]
+    assert torch.equal(load_policy(path).model.table, table)
+    summary = train(toy(steps=1088, lr=0.05), path)
+    assert (summary["updates"], summary["trained_steps"]) == (17, 1088)
+
+
+def disk_fills_after(monkeypatch, saves):
+    def write(*arguments):
+        if next(count) >= saves:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(*arguments)
+
+    count, real = itertools.count(), checkpoint.write
+    monkeypatch.setattr(checkpoint, "write", write)
+
+
+def test_a_run_that_saved_nothing_is_not_finished_with_untrained_weights(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        disk_fills_after(patch, 0)
+        failed = train(toy(), tmp_path)
+    assert (failed["env_steps"], failed["trained_steps"], failed["checkpoint"]) == (1024, 0, None)
+    with pytest.raises(Refused, match=r"all its learning is lost.*--fresh"):
+        train(toy(), tmp_path)
+    assert not by_step(tmp_path / "checkpoints")
+
+
+@pytest.mark.parametrize(("saves", "said"), [(0, "--fresh"), (2, "the last 64 was not saved")])
+def test_steps_that_no_saved_weights_learnt_from_are_spent_but_not_trained(
+    tmp_path, monkeypatch, caplog, saves, said
+):
+    with monkeypatch.context() as patch:
+        disk_fills_after(patch, saves)
+        assert train(toy(top=EVERY_UPDATE), tmp_path)["trained_steps"] == 64 * saves
+    summary = train(toy(top=EVERY_UPDATE), tmp_path)
+    assert (summary["env_steps"], summary["trained_steps"], summary["updates"]) == (1024, 960, 15)
+    assert checkpoint.find(tmp_path).tensors().training["optimizer/0.step"] == 15
+    assert said in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("resave", "readable"),
+    [
+        (
+            lambda text: text.replace(",", ";").replace(".", ",").replace("\n", "\r\n").encode("utf-8-sig"),
+            True,
+        ),
+        (lambda text: text.replace(",", "\t").rstrip("\n").encode("utf-16"), True),
+        (lambda text: ("My run\n\n" + text.replace("\n1024,", '\n"1,024",')).encode(), True),
+        (lambda text: b"PK\x03\x04\xff\x00 a workbook", False),
+    ],
+    ids=["semicolons", "tabs", "a title", "no text"],
+)
+def test_a_progress_file_that_was_saved_again_is_read_and_never_lost(tmp_path, resave, readable):
+    train(toy(top=EVERY_UPDATE), tmp_path)
+    rows, path = read_rows(tmp_path), tmp_path / "progress.csv"
+    path.write_bytes(theirs := resave(path.read_text()))
+    (tmp_path / "summary.json").write_text("{my notes")
+    train(toy(top=EVERY_UPDATE, steps=1088), tmp_path)
+    assert read_rows(tmp_path)[:-1] == (rows if readable else [])
+    assert sorted(kept.read_bytes() for kept in tmp_path.glob("*.kept-*")) == sorted([theirs, b"{my notes"])
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_a_run_stops_at_a_number_of_updates(overlapped):
+    experiment = toy()
+    experiment.stop.training_iteration = 3
+    with trainer_of(experiment, overlapped=overlapped) as trainer:
+        assert (to_the_end(trainer).counters.updates, trainer.counters.env_steps) == (3, 192)
+
+
+def test_a_run_stops_at_a_return_and_stays_finished(tmp_path):
+    experiment = toy(steps=10**5, lr=0.05, gamma=0.5)
+    experiment.stop.episode_reward_mean = 4
+    summary = train(experiment, tmp_path)
+    assert (summary["stop_reason"], 4 <= summary["mean_return"] < 4.5) == ("return", True)
+    assert train(experiment, tmp_path) == summary
