@@ -51,7 +51,7 @@ def commands(on_gpu: bool, precision: str) -> dict[str, list[Any]]:
 
 
 def gpu_tests(on_gpu: bool) -> str:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/test_graphs.py", "-k", "not tape"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/learning", "-m", "gpu"]
     try:
         done = subprocess.run(
             [*command, *["--gpu"] * on_gpu], cwd=ROOT, stdout=sys.stderr, timeout=TEST_SECONDS, check=False

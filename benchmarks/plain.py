@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from models.impala_cnn import Model
-from procgen_kit.learning.returns import vtrace
+from procgen_kit.losses import vtrace
 
 ENVS, UNROLL, ACTIONS, FRAME = 16, 32, 15, (64, 64, 3)
 BATCH = ENVS * UNROLL

@@ -13,6 +13,7 @@ from procgen_kit.config.schema import Stop
 from procgen_kit.system.machine import this_machine
 from procgen_kit.training.advice import PHASES
 from procgen_kit.training.plan import make_plan
+from procgen_kit.training.replica import Replica
 from procgen_kit.training.trainer import Trainer
 
 
@@ -30,7 +31,8 @@ def main(seconds: float, path: Path, assignments: list[str]) -> None:
         start, now = replace(trainer.counters), trainer.counters
         while now.train_seconds - start.train_seconds < seconds:
             trainer.step()
-        graphs = trainer.replica.network.compute.graphs.entries.values()
+        assert isinstance(trainer.replica, Replica)
+        graphs = list(trainer.replica.network.compute.graphs.entries.values())
     spent = now.train_seconds - start.train_seconds
     result = {
         "steps_per_second": (now.trained_steps - start.trained_steps) / spent,

@@ -4,7 +4,6 @@ It is a sweep in a folder of its own, so repeating the command goes on from what
 """
 
 import argparse
-import csv
 import hashlib
 import json
 import subprocess
@@ -16,7 +15,7 @@ from typing import Any
 from procgen_kit.cli.output import print_table
 from procgen_kit.config.games import normalize
 from procgen_kit.config.loader import Draft, parse_overrides
-from procgen_kit.report.page import PUBLISHED
+from procgen_kit.reporting.published import ppo_at
 from procgen_kit.runs import folder
 from procgen_kit.scoring.statistics import Estimate, weighted_interval
 from procgen_kit.system import project
@@ -52,14 +51,8 @@ def sweep(arguments: list[str], seconds: float | None) -> list[dict[str, Any]]:
 
 
 def published_ppo(game: str, steps: int, levels: int) -> float | None:
-    setting = {0: "all-levels", 200: "200-levels-test"}.get(levels)
-    rows = csv.DictReader(PUBLISHED.read_text().splitlines())
-    found = [
-        r
-        for r in rows
-        if (r["setting"], r["game"]) == (setting, game) and abs(int(r["steps"]) / steps - 1) < 0.02
-    ]
-    return float(found[0]["mean_return"]) if found else None
+    point = ppo_at(game, levels, steps)
+    return point[1] if point and abs(point[0] / steps - 1) < 0.02 else None
 
 
 def samples(runs: list[Path], over_seeds: bool) -> list[float]:

@@ -1,4 +1,5 @@
-# PPG as published (Cobbe et al. 2021), in its single-network form. Its buffer takes 6 GiB.
+# PPG (Cobbe et al. 2021) in its single-network form, with the batch of one of the paper's four workers.
+# docs/methods.md has the other differences. Its buffer takes 6 GiB.
 ppg:
   run: PPG
   stop: {timesteps_total: 8000000, time_total_s: 7200}
@@ -11,9 +12,12 @@ ppg:
       custom_model: impala_cnn
       custom_model_config: {channels: [16, 32, 32], auxiliary_value: true}
     normalize_rewards: true
+    normalize_rewards_gamma: 0.99
     num_sgd_iter: 1
     aux_interval: 32
     aux_epochs: 6
     beta_clone: 1.0
+    adam_epsilon: 1.0e-8
+    vf_loss_coeff: 1.0  # the authors' 0.5 weighs the whole squared error
     vf_clip_param: null
     grad_clip: null

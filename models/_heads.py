@@ -7,7 +7,14 @@ Outputs = tuple[Tensor, Tensor] | dict[str, Tensor]
 Past = dict[str, Tensor] | None
 
 
+class Pair(tuple[Tensor, Tensor]):
+    """Unpacks as `logits, values`. The kit also takes the `named` outputs."""
+
+    named: dict[str, Tensor]
+
+
 class ActorCritic(nn.Module):
+    inner_outputs = ("features",)  # no head gives these, so Muon trains the layer that does
     memory_size: int | None = None  # the numbers that the kit keeps for each env, if the model is recurrent
 
     def add_heads(
@@ -21,17 +28,28 @@ class ActorCritic(nn.Module):
         self.value = nn.Linear(width, 1)
         self.auxiliary_value = nn.Linear(width, 1) if auxiliary_value else None
 
-    def run_heads(self, features: Tensor, past: Past) -> Outputs:
+    def initialize(self) -> None:
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+                # A small head starts the policy uniform.
+                nn.init.xavier_uniform_(layer.weight, gain=0.01 if layer is self.policy else 1.0)
+                nn.init.zeros_(layer.bias)
+
+    def run_heads(self, features: Tensor, past: Past, **others: Tensor) -> Outputs:
         # In 16 bits, logits and values would be too coarse for the small changes of one update.
         with torch.autocast(features.device.type, enabled=False):
             features, extra = features.float(), {}
             if past is not None:
                 features, extra["memory"] = self.unroll(features, past)
-            logits = self.policy(features)
+            logits, named = self.policy(features), {"features": features, **others}
             if self.auxiliary_value is not None:  # PPG: only this head's gradient reaches the features
                 extra["aux_values"], features = self.auxiliary_value(features).squeeze(-1), features.detach()
             values = self.value(features).squeeze(-1)
-        return {"logits": logits, "values": values, **extra} if extra else (logits, values)
+        if extra:
+            return {"logits": logits, "values": values, **named, **extra}
+        pair = Pair((logits, values))
+        pair.named = named
+        return pair
 
     def unroll(self, features: Tensor, past: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The LSTM of Espeholt et al. (2018) over B unrolls of T steps, and its state after them."""

@@ -54,11 +54,7 @@ class Model(ActorCritic):
         layers += [nn.Flatten(), norm, nn.Linear(features, hidden), nn.ReLU()]
         self.body = nn.Sequential(*layers)
         self.add_heads(hidden, action_space.n, auxiliary_value, lstm_cell_size, lstm_use_prev_action_reward)
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                # A small head starts the policy uniform.
-                nn.init.xavier_uniform_(layer.weight, gain=0.01 if layer is self.policy else 1.0)
-                nn.init.zeros_(layer.bias)
+        self.initialize()
 
     def forward(self, obs: Tensor, past: Past = None) -> Outputs:
         # Permuting [N, H, W, C] gives torch's fast channels_last layout without moving a byte.

@@ -39,6 +39,6 @@ class Model(ActorCritic):
                 nn.init.zeros_(layer.bias)
 
     def forward(self, obs: Tensor, past: Past = None) -> Outputs:
-        frames = obs.permute(0, 3, 1, 2).float().mul_(1 / 255).sub_(0.5)
+        frames = (obs.permute(0, 3, 1, 2) * (1 / 255)).sub_(0.5)
         features = self.dense(self.convolutions(frames)).relu_()
         return self.run_heads(features, past)

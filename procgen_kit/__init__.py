@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from procgen_kit.api.functions import train
+    from procgen_kit import losses
+    from procgen_kit.api.functions import report, rollout, train
     from procgen_kit.cluster.algorithm import ProcgenAlgorithm
+    from procgen_kit.cluster.session import quiet_ray
     from procgen_kit.config.keys import Config
     from procgen_kit.config.settings import setting
     from procgen_kit.envs.procgen import make_envs
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from procgen_kit.scoring.policy import load_policy
     from procgen_kit.system.errors import Failed, Refused
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 __all__ = [
     "Agent",
     "Batch",
@@ -22,7 +24,11 @@ __all__ = [
     "ProcgenAlgorithm",
     "Refused",
     "load_policy",
+    "losses",
     "make_envs",
+    "quiet_ray",
+    "report",
+    "rollout",
     "setting",
     "train",
 ]
@@ -37,12 +43,17 @@ _HOMES = {
     "Refused": "system.errors",
     "load_policy": "scoring.policy",
     "make_envs": "envs.procgen",
+    "quiet_ray": "cluster.session",
+    "report": "api.functions",
+    "rollout": "api.functions",
     "setting": "config.settings",
     "train": "api.functions",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "losses":
+        return import_module(f"{__name__}.losses")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

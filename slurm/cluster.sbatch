@@ -33,5 +33,4 @@ while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[2]):
 END
 
 run=${OUTPUTS_DIR:-outputs}/slurm-$SLURM_JOB_ID
-run_or_requeue train "$@" --ray-address "$address" --output "$run"
-./run.sh rollout "$run" --episodes "${EPISODES:-1000}"
+train_and_score "$run" "$@" --ray-address "$address"

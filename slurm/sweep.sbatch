@@ -14,5 +14,4 @@ IFS=, read -ra games <<<"${GAMES:-coinrun,bigfish,miner,chaser,starpilot,plunder
 game=${games[SLURM_ARRAY_TASK_ID % ${#games[@]}]}
 seed=$((SLURM_ARRAY_TASK_ID / ${#games[@]}))
 run=${OUTPUTS_DIR:-outputs}/slurm-$SLURM_ARRAY_JOB_ID/${game}_seed$seed
-run_or_requeue train "$@" --set "config.env_config.env_name=$game" --set "config.seed=$seed" --output "$run"
-./run.sh rollout "$run" --episodes "${EPISODES:-1000}"
+train_and_score "$run" "$@" --set "config.env_config.env_name=$game" --set "config.seed=$seed"

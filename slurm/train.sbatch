@@ -9,5 +9,4 @@
 source slurm/common.sh
 
 run=${OUTPUTS_DIR:-outputs}/slurm-$SLURM_JOB_ID
-run_or_requeue train "$@" --output "$run"
-./run.sh rollout "$run" --episodes "${EPISODES:-1000}"
+train_and_score "$run" "$@"

@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 
 import pytest
 from helpers import ROOT, commit, need, toy, write_yaml
@@ -20,7 +21,7 @@ os.environ.update(
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="Fail the GPU tests, not skip them, without a GPU.")
+    parser.addoption("--gpu", action="store_true", help="Fail the GPU tests without a real GPU.")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,6 +31,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("docker"))
         elif item.module.__name__ in ("test_training", "test_report"):  # they share a Ray, or some runs
             item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+        if "gpu" in item.fixturenames:
+            item.add_marker("gpu")
         if "runs" in item.fixturenames:  # it trains several
             item.add_marker("slow")
         if {"engine", "browser"} & set(item.fixturenames):
@@ -46,8 +49,8 @@ def outputs(tmp_path, monkeypatch, caplog):
 
 @pytest.fixture(autouse=True)
 def cpu_only(request, monkeypatch):
-    """Only test_graphs.py gets the GPU: elsewhere, policies and commands see none."""
-    if request.module.__name__ != "test_graphs":
+    """Only a test that asks for the GPU gets it: elsewhere, policies and commands see none."""
+    if "gpu" not in request.fixturenames:
         from procgen_kit.scoring import policy
         from procgen_kit.system import machine
 
@@ -58,14 +61,17 @@ def cpu_only(request, monkeypatch):
 
 @pytest.fixture
 def gpu(request):
-    """This machine, with its GPU."""
+    """This machine with its GPU, or else with a stand-in for one."""
+    import torch
+    from stand_in_gpu import stand_in
+
     from procgen_kit.system.machine import this_machine
 
-    if not (machine := this_machine()).gpus:
-        (pytest.fail if request.config.getoption("--gpu") else pytest.skip)(
-            "torch finds no GPU that it can use"
-        )
-    return machine
+    is_real = bool(this_machine().gpus)
+    assert is_real or not request.config.getoption("--gpu"), "torch finds no GPU that it can use"
+    exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+    with nullcontext() if is_real else stand_in(), torch.cuda.stream(torch.cuda.Stream()), exact:
+        yield this_machine()
 
 
 @pytest.fixture(scope="session")

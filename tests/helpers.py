@@ -83,8 +83,7 @@ def batch_of(trainer):
     if not trainer.acting:
         trainer.start_acting()
     trainer._launch()
-    trainer._collect()
-    return trainer.replica.batch
+    return trainer._collect()[1]
 
 
 def to_the_end(trainer):
@@ -173,16 +172,17 @@ def background(command, log, cwd=ROOT, env=None):
 
 
 @contextmanager
-def visiting(browser, url, statuses=(), width=390):
+def visiting(browser, url, statuses=(), width=390, scripts=0, **options):
     """A page at a phone's width, which must load with no error, no outside asset and no sideways scroll."""
-    page, faults = browser.new_page(viewport={"width": width, "height": 800}), []
+    page, faults = browser.new_page(viewport={"width": width, "height": 800}, **options), []
     own = ("data:", url.split("/submissions")[0])
     page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(str(error)))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
     page.goto(url)
     yield page
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert page.locator("script:not([src$='live.js'])").count() == 0
+    assert page.locator("script:not([src$='live.js'])").count() == scripts
     assert [fault for fault in faults if not any(f"status of {status}" in fault for status in statuses)] == []

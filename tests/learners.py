@@ -39,6 +39,7 @@ def random_batch(rows=6, length=4, frame=FRAME, actions=4, seed=1, device="cpu")
         "dones": torch.rand(rows, length, generator=rng) < 0.2,
         "logits": torch.randn(rows, length, actions, generator=rng),
         "last_obs": torch.randint(256, (rows, *frame), dtype=torch.uint8, generator=rng),
+        "games": torch.zeros(rows, length, dtype=torch.int64),
         "last_value": torch.randn(rows, generator=rng),
         **{
             key: torch.randn(rows, length, generator=rng)

@@ -21,8 +21,14 @@ class Config(ppo.Config):
 
     def conflicts(self) -> list[tuple[str, str, str]]:
         found = super().conflicts()
-        if self.model.use_lstm:
-            found.append(("model", "the critic is given no memory of its own", "Remove model.use_lstm."))
+        if self.model.is_recurrent:
+            found.append(
+                (
+                    "model",
+                    "the critic is given no memory of its own",
+                    "Use a model without memory, or remove model.use_lstm.",
+                )
+            )
         return found
 
 

@@ -30,8 +30,14 @@ class Config(procgen_kit.Config):
 
     def conflicts(self) -> list[tuple[str, str, str]]:
         found = super().conflicts()
-        if self.model.use_lstm:
-            found.append(("model", "replayed steps have no memory", "Remove model.use_lstm."))
+        if self.model.is_recurrent:
+            found.append(
+                (
+                    "model",
+                    "replayed steps have no memory",
+                    "Use a model without memory, or remove model.use_lstm.",
+                )
+            )
         return found
 
 
@@ -66,11 +72,16 @@ class Agent(procgen_kit.Agent):
             unroll, t = (torch.randint(end, (config.train_batch_size,)) for end in held["actions"].shape)
             steps = {key: tensor[unroll, t] for key, tensor in held.items()}
             steps["next_obs"] = held["obs"][unroll, (t + config.n_step).clamp(max=length)]
-            self.fit(steps, self.loss, epochs=1)
-        self.state["target_age"] += config.train_batch_size
-        if self.state["target_age"] >= config.target_network_update_freq:
+            self.fit(steps, self.loss, epochs=1, after_step=self.age_target)
+
+    def age_target(self) -> None:
+        """Each optimiser step stands for its share of the steps that were played."""
+        config, share = self.config, self.config.minibatch_size / self.config.num_sgd_iter
+        age = self.state["target_age"].item() + share
+        if age > config.target_network_update_freq - share / 1000:
             self.target.load_state_dict(self.model.state_dict())
-            self.state["target_age"].zero_()
+            age = min(age - config.target_network_update_freq, share)
+        self.state["target_age"] = torch.tensor(age, dtype=torch.float64)
 
     def n_step_returns(self, batch: Batch) -> Batch:
         """Each step's next n rewards, discounted, and the discount of the value that follows them."""

@@ -4,36 +4,42 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-import procgen_kit
-from procgen_kit import Batch, setting
+from agents import _actor_critic
+from procgen_kit import Batch, losses, setting
+
+UNKNOWN = -100  # the target that cross_entropy skips
 
 
 @dataclass
-class Config(procgen_kit.Config):
-    vtrace_clip_rho_threshold: float = setting(1.0, "Largest importance weight in value targets.", gt=0)
-    vtrace_clip_pg_rho_threshold: float = setting(1.0, "Largest importance weight in advantages.", gt=0)
+class Config(_actor_critic.Config):
     clip_param: float | None = setting(
         None, "Trains on shuffled steps with a surrogate clipped to 1 ± this.", gt=0
+    )
+    advantage_memory: float = setting(
+        0.0,
+        "With `clip_param`: advantages and the value loss are divided by the deviation of advantages, "
+        "in a running average that keeps this share at each update. 0 standardises each batch alone.",
+        ge=0,
+        lt=1,
+    )
+    previous_action_coeff: float = setting(
+        0.0, "Weight of the loss of a model's `previous_logits`, which guess the action before a frame.", ge=0
     )
 
     @property
     def needs_whole_unrolls(self) -> bool:
-        return self.clip_param is None or self.model.use_lstm
-
-    def conflicts(self) -> list[tuple[str, str, str]]:
-        found = super().conflicts()
-        splits_unrolls = (self.sgd_minibatch_size or 0) % self.rollout_fragment_length
-        if splits_unrolls and self.needs_whole_unrolls and not found:
-            problem = f"splits an unroll, which {'an LSTM' if self.model.use_lstm else 'V-trace'} needs whole"
-            found.append(("sgd_minibatch_size", problem, self.sizes_that_fit()))
-        return found
+        return self.clip_param is None or self.model.is_recurrent
 
 
-class Agent(procgen_kit.Agent):
+class Agent(_actor_critic.ActorCritic):
     Config = Config
 
     def update(self, batch: Batch) -> None:
+        if self.config.previous_action_coeff:
+            batch["previous"] = batch["actions"].masked_fill(batch["dones"], UNKNOWN).roll(1, 1)
+            batch["previous"][:, 0] = UNKNOWN
         if self.config.clip_param is not None:
             self.fit(self.steps_with_targets(batch), self.loss)
             return
@@ -45,54 +51,38 @@ class Agent(procgen_kit.Agent):
                 batch["last_value"] = self.evaluate(batch["last_obs"])[1]
             self.fit(batch, self.loss, epochs=1)
 
+    def scaled(self, advantages: Tensor) -> Tensor:
+        """A batch without rewards has only noise for advantages. Standardised, it would move the policy."""
+        if not (memory := self.config.advantage_memory):
+            return super().scaled(advantages)
+        mean, variance = self.moments(advantages)
+        sums = torch.stack([variance, torch.ones_like(variance)])
+        self.state["variance_sums"] = sums + memory * self.state.get("variance_sums", 0)
+        return (advantages - mean) / self._deviation()
+
+    def _deviation(self) -> Tensor:
+        return torch.div(*self.state["variance_sums"]).sqrt() + 1e-8
+
     def loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
         log_probs = self.log_prob(logits, batch["actions"])
         if (clip := self.config.clip_param) is None:
             targets, advantages = self.targets(logits, values, batch)
             log_ratio = log_probs - self.log_prob(batch["logits"], batch["actions"])
-            ratio, terms = log_ratio.exp(), {"policy_loss": -log_probs * advantages}
+            terms = {"policy_loss": -log_probs * advantages}
         else:
-            targets, advantages = batch["targets"], batch["advantages"]
-            log_ratio = log_probs - batch["log_probs"]
+            targets, log_ratio = batch["targets"], log_probs - batch["log_probs"]
             ratio = log_ratio.exp()
-            clipped = ratio.clamp(1 - clip, 1 + clip)
-            terms = {"policy_loss": -torch.minimum(ratio * advantages, clipped * advantages)}
-            terms["clip_fraction"] = (clipped != ratio).float()
+            terms = {"policy_loss": losses.clipped_surrogate(ratio, batch["advantages"], clip)}
+            terms["clip_fraction"] = ((ratio - 1).abs() > clip).float()
         terms |= {"value_loss": self.value_loss(values, targets, batch), "entropy": self.entropy(logits)}
-        terms["approx_kl"] = (ratio - 1 - log_ratio).detach()
+        terms["approx_kl"] = losses.approx_kl(log_ratio.detach())
+        if (
+            clip and self.config.advantage_memory
+        ):  # so that neither loss drowns the other as advantages shrink
+            terms["value_loss"] = terms["value_loss"] / self._deviation()
         loss = terms["policy_loss"] + self.config.vf_loss_coeff * terms["value_loss"]
+        if weight := self.config.previous_action_coeff:
+            guesses = batch["model/previous_logits"].movedim(-1, 1)
+            terms["previous_action"] = functional.cross_entropy(guesses, batch["previous"], reduction="none")
+            loss = loss + weight * terms["previous_action"]
         return {"loss": loss - self.entropy_coeff * terms["entropy"], **terms}
-
-    def value_loss(self, values: Tensor, targets: Tensor, batch: Batch) -> Tensor:
-        return 0.5 * (values - targets) ** 2
-
-    def targets(self, logits: Tensor, values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.vtrace(
-            logits,
-            values,
-            batch,
-            clip_rho=self.config.vtrace_clip_rho_threshold,
-            clip_pg_rho=self.config.vtrace_clip_pg_rho_threshold,
-        )
-
-    def steps_with_targets(self, batch: Batch) -> Batch:
-        """Single steps, or a recurrent model's unrolls, with targets and advantages fixed for the update."""
-        now = self.reevaluate(batch) if self.lag else batch
-        batch["last_value"] = now["last_value"]
-        targets, advantages = self.targets(now["logits"], now["values"], batch)
-        self.log_explained_variance(now["values"], targets)
-        steps = {
-            "obs": batch["obs"],
-            "actions": batch["actions"],
-            "log_probs": self.log_prob(now["logits"], batch["actions"]),
-            "values": now["values"],
-            "targets": targets,
-            "advantages": self.standardized(advantages),
-        }
-        if "memory" in batch:
-            return steps | {key: batch[key] for key in ("memory", "starts", "prev_actions", "prev_rewards")}
-        return {key: tensor.flatten(0, 1) for key, tensor in steps.items()}
-
-    def log_explained_variance(self, values: Tensor, targets: Tensor) -> None:
-        unexplained = (targets - values).var(correction=0) / targets.var(correction=0)
-        self.log_metric("explained_variance", 1 - unexplained)

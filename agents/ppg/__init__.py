@@ -57,8 +57,13 @@ class Agent(ppo.Agent):
 
     def auxiliary_phase(self) -> None:
         data = {key: self.state[key] for key in STORED if key in self.state}
-        with torch.no_grad():
-            data["logits"] = self.forward(data)["logits"]
+        size = self.config.train_batch_size // data["actions"][0].numel()
+        with torch.no_grad():  # a batch at a time, as the features of the whole buffer would be large
+            parts = (
+                {key: rows[i : i + size] for key, rows in data.items()}
+                for i in range(0, len(data["obs"]), size)
+            )
+            data["logits"] = torch.cat([self.forward(part)["logits"] for part in parts])
         self.fit(data, self.auxiliary_loss, epochs=self.config.aux_epochs)
         self.state |= {key: self.state[key][:0] for key in STORED if key in self.state}
         self.state["filled"] = torch.tensor(0)

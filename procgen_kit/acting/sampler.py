@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from procgen_kit.acting.actor import Actor
-from procgen_kit.acting.chooser import Chooser, Rule
+from procgen_kit.acting.actor import Actor, Rule
 from procgen_kit.config.layout import split
 from procgen_kit.config.schema import Experiment
-from procgen_kit.envs.assembly import make_base
+from procgen_kit.envs.assembly import make_base, wrap
 from procgen_kit.envs.levels import ChosenLevels
 from procgen_kit.envs.wrappers import Step
 from procgen_kit.learning.network import Network
@@ -21,6 +20,7 @@ from procgen_kit.learning.tensors import Allocator, Batch, to_tensor
 from procgen_kit.system.threads import Pulse
 
 MIN_ENVS_PER_LANE = 4
+Episode = tuple[float, int, int]  # its raw return, its length in game steps, and its game's index
 
 
 def derive_seed(*parts: int) -> int:
@@ -42,10 +42,11 @@ class Sample:
 
     is_whole: bool  # not if the budget ran out first, or a part of it was lost
     game_steps: int
-    episodes: list[tuple[float, int]] = field(default_factory=list)  # raw returns, and lengths in game steps
+    episodes: list[Episode] = field(default_factory=list)
     env_seconds: float = 0.0
     inference_seconds: float = 0.0
     transfer_seconds: float = 0.0
+    unfinished_return: float = 0.0  # the mean of the episodes under way
 
 
 def joined(shares: Sequence[Sample]) -> Sample:
@@ -56,6 +57,7 @@ def joined(shares: Sequence[Sample]) -> Sample:
         [episode for share in shares for episode in share.episodes],
         fmean(share.env_seconds for share in shares),
         fmean(share.inference_seconds for share in shares),
+        unfinished_return=fmean(share.unfinished_return for share in shares),
     )
 
 
@@ -66,10 +68,11 @@ class _OutOfSteps(BaseException):
 class _Meter(VectorWrapper):
     """Lies beneath all wrappers, where it counts true steps and rewards, and enforces the budget."""
 
-    def __init__(self, env: VectorEnv, pulse: Pulse) -> None:
+    def __init__(self, env: VectorEnv, pulse: Pulse, games: np.ndarray) -> None:
         super().__init__(env)
+        self.games = games  # the index of each env's
         self.pulse, self.steps, self.limit = pulse, 0, float("inf")
-        self.episodes: list[tuple[float, int]] = []
+        self.episodes: list[Episode] = []
         self.running, self.lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
         self.levels = np.full(env.num_envs, -1)
 
@@ -89,7 +92,9 @@ class _Meter(VectorWrapper):
         self.lengths += 1
         self.levels[:] = info.get("level_seed", -1)
         if (ended := terminated | truncated).any():
-            self.episodes += zip(self.running[ended].tolist(), self.lengths[ended].tolist(), strict=True)
+            self.episodes += zip(
+                *(each[ended].tolist() for each in (self.running, self.lengths, self.games)), strict=True
+            )
             self.running[ended] = self.lengths[ended] = 0
         return result
 
@@ -113,7 +118,9 @@ class Sampler:
         num_envs: int,
         seed: int,
         chooses_levels: bool = False,
+        first_env: int = 0,
     ) -> None:
+        """`first_env` counts the envs of the run's other processes before these, for dealing out games."""
         config: Any = experiment.config
         self.config = config
         self.network, self.num_envs = network, num_envs
@@ -122,13 +129,16 @@ class Sampler:
         sizes = split(num_envs, max(1, min(network.compute.lanes.width, num_envs // MIN_ENVS_PER_LANE)))
         for index, size in enumerate(sizes):
             env_seed, action_seed = (derive_seed(derive_seed(seed, index), role) for role in (0, 1))
+            first, names = sum(sizes[:index]), experiment.games
+            games = np.arange(first_env + first, first_env + first + size) % max(1, len(names))
             if chooses_levels:
                 envs: VectorEnv = ChosenLevels(self.config.env_config, size, env_seed)
             else:
-                envs = make_base(experiment, size, env_seed, config.env_threads)
-            meter = _Meter(envs, network.compute.pulse)
-            actor = Actor(meter, self.config.wrappers, Chooser(network, rule, action_seed))
-            self.groups.append(_Group(sum(sizes[:index]), meter, actor, np.zeros(size, np.float32)))
+                dealt = {"env_name": names[games[0] :] + names[: games[0]]} if names else {}
+                envs = make_base(experiment, size, env_seed, config.env_threads, **dealt)
+            meter = _Meter(envs, network.compute.pulse, games)
+            actor = Actor(network, rule, action_seed).attach(wrap(meter, config.wrappers, names))
+            self.groups.append(_Group(first, meter, actor, np.zeros(size, np.float32)))
 
     @property
     def steps(self) -> int:
@@ -145,8 +155,7 @@ class Sampler:
             meter.limit = meter.steps + request.allowance * meter.num_envs // self.num_envs
             if isinstance(meter.env, ChosenLevels):
                 meter.env.weights = request.level_weights
-            if actor.chooser.rule and actor.chooser.env_steps is not None:
-                actor.chooser.env_steps.fill_(request.env_steps)
+            actor.env_steps.fill_(request.env_steps)
             try:
                 for start in range(group.first, unrolls, self.num_envs):
                     rows = slice(start, start + meter.num_envs)
@@ -154,13 +163,13 @@ class Sampler:
                     actor.unroll(
                         {key: tensor[rows] for key, tensor in batch.items()}, told, lambda: meter.levels
                     )
+                    told["games"][:] = meter.games[:, None]
                     self._discount(group, told)
             except _OutOfSteps:
                 is_whole = False
             inference_seconds = compute.pulse.now() - started - actor.env_seconds
-            return Sample(
-                is_whole, meter.steps - before, meter.episodes, actor.env_seconds, inference_seconds
-            )
+            seconds = (actor.env_seconds, inference_seconds, 0.0)
+            return Sample(is_whole, meter.steps - before, meter.episodes, *seconds, meter.running.mean())
 
         sample = joined(list(compute.lanes.map(play, self.groups)))
         return sample, batch | {key: to_tensor(array, device=compute.device) for key, array in played.items()}
@@ -170,8 +179,9 @@ class Sampler:
             group.actor.envs.close()
 
     def _discount(self, group: _Group, told: dict[str, np.ndarray]) -> None:
+        gamma = self.config.gamma if (own := self.config.normalize_rewards_gamma) is None else own
         for t, (rewards, ended) in enumerate(zip(told["rewards"].T, told["dones"].T, strict=True)):
-            told["discounted_returns"][:, t] = self.config.gamma * group.discounted + rewards
+            told["discounted_returns"][:, t] = gamma * group.discounted + rewards
             group.discounted = told["discounted_returns"][:, t] * ~ended
 
     def _allocate(self, unrolls: int) -> tuple[Batch, dict[str, np.ndarray]]:
@@ -188,7 +198,8 @@ class Sampler:
             tables |= {"memory": ((unrolls, size), np.float32), "last_reward": ((unrolls, 1), np.float32)}
             tables |= {"starts": (steps, bool), "prev_actions": (steps, np.int64)}
             tables["prev_rewards"] = (steps, np.float32)
-        told = {"rewards": np.float32, "dones": bool, "levels": np.int64, "discounted_returns": np.float32}
+        told: dict[str, Any] = {"rewards": np.float32, "dones": bool, "discounted_returns": np.float32}
+        told |= {"levels": np.int64, "games": np.int64}
         return (
             {key: self.allocators[key].empty(shape, dtype) for key, (shape, dtype) in tables.items()},
             {key: np.empty(steps, dtype) for key, dtype in told.items()},

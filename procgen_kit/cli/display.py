@@ -1,5 +1,6 @@
 """Prints the results of training and scoring."""
 
+from collections import Counter
 from typing import Any
 
 from procgen_kit.cli.output import err, interval, out, print_table
@@ -31,6 +32,8 @@ def print_summary(summary: dict[str, Any]) -> None:
         f"{summary['trained_steps']:,} trained steps in {duration(summary['train_seconds'])}, "
         f"{summary['steps_per_second']:,.0f} steps/s. Run: {summary['run']}"
     )
+    if summary.get("best_checkpoint"):
+        out.print(f"Best checkpoint: {summary['best_checkpoint']}")
     if summary["trained_steps"]:
         total = summary["train_seconds"]
         out.print(
@@ -43,17 +46,31 @@ def print_summary(summary: dict[str, Any]) -> None:
         out.print(f"Bottleneck: {summary['bottleneck']}. {summary['advice']}")
 
 
-def print_score(result: dict[str, Any]) -> None:
-    parts = {result["on"]: result}
+def print_score(result: dict[str, Any], stored_as: str | None = None) -> None:
+    parts: dict[str, Any] = {result["on"]: result}
     if "on_training_levels" in result:
         parts["training levels"] = result["on_training_levels"]
     if conditions := result["conditions"]:
-        out.print(f"With {', '.join(f'{k}={v}' for k, v in conditions.items())}. This score is not stored.")
+        fate = f"is stored as {stored_as}" if stored_as else "is not stored: --store NAME would keep it"
+        out.print(f"With {', '.join(f'{k}={v}' for k, v in conditions.items())}. This score {fate}.")
     rows = [
-        [part["game"], name, str(part["episodes"]), interval(part), number(part["normalized_score"], 3)]
-        for name, part in parts.items()
+        [
+            part["game"],
+            name,
+            str(part["episodes"]),
+            interval(part),
+            number(part["normalized_score"], 3),
+            _endings(part),
+        ]
+        for name, whole in parts.items()
+        for part in ([*whole["games"].values(), whole | {"game": "mean"}] if "games" in whole else [whole])
     ]
-    print_table(["game", "on", "episodes", "mean return", "normalised"], rows)
+    print_table(["game", "on", "episodes", "mean return", "normalised", "ended"], rows)
+
+
+def _endings(result: dict[str, Any]) -> str:
+    counts = Counter(result["outcomes"]).most_common()
+    return ", ".join(f"{outcome} {count / result['episodes']:.0%}" for outcome, count in counts)
 
 
 def number(value: float | None, digits: int) -> str:

@@ -2,7 +2,7 @@
 
 import typer
 
-from procgen_kit.cli import scaling, server, submission, training
+from procgen_kit.cli import doctor, scaling, scoring, server, submission, training
 from procgen_kit.cli.output import command
 
 app = typer.Typer(
@@ -16,9 +16,12 @@ app = typer.Typer(
 for function in (
     training.quickstart,
     training.train,
-    training.rollout,
-    training.report,
-    training.doctor,
+    scoring.rollout,
+    scoring.inspect,
+    scoring.play,
+    scoring.export,
+    scoring.report,
+    doctor.doctor,
     scaling.tune,
     scaling.sweep,
     submission.validate,

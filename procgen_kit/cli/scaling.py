@@ -1,7 +1,7 @@
 """tune and sweep."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -31,14 +31,11 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Measure worker layouts for your model on this machine."""
-    if write and write.exists():
-        raise Refused(f"--write {write}: it exists, and nothing is overwritten. Choose a new name.")
-    if write:
-        check_writable(write, "--write")
+    _check_new(write)
     experiment = load(path, assignments)
     from procgen_kit.cluster import layout_search
     from procgen_kit.config.schema import LAYOUT_KEYS
-    from procgen_kit.report.plots import layout_table, save_heat_map
+    from procgen_kit.reporting.plots import layout_table, save_heat_map
     from procgen_kit.runs import folder
     from procgen_kit.training.advice import duration
 
@@ -84,6 +81,17 @@ def sweep(
     samples: Annotated[
         int | None, typer.Option(min=1, help="Draws from the uniform, loguniform and choice ranges.")
     ] = None,
+    search: Annotated[
+        Literal["random", "bayes"],
+        typer.Option(help="How samples are chosen. bayes learns from the scores so far."),
+    ] = "random",
+    stop_early: Annotated[
+        bool,
+        typer.Option("--stop-early", help="Stop the worse settings at a ninth and a third of their budget."),
+    ] = False,
+    write: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the best setting as an experiment.")
+    ] = None,
     assignments: Assignments = None,
     episodes: Annotated[int, typer.Option(min=1, help="Episodes that score each trial.")] = 100,
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a folder in outputs/.")] = None,
@@ -92,8 +100,10 @@ def sweep(
 ) -> None:
     """Train and score games x seeds x grid values x samples. Repeating the command resumes it."""
     from procgen_kit.cli.display import number
-    from procgen_kit.cluster.grid import expand
+    from procgen_kit.cluster.grid import Grid
     from procgen_kit.config.games import GAMES
+    from procgen_kit.config.schema import as_yaml
+    from procgen_kit.runs.folder import asked_of
     from procgen_kit.system.errors import suggest
 
     names = (
@@ -103,17 +113,32 @@ def sweep(
         f"--games: unknown game `{name}`. {suggest(name, GAMES)}" for name in names if name not in GAMES
     ]:
         raise Refused("\n".join(unknown))
-    trials, notices = expand(read_draft(path, assignments), names, seeds, samples)
-    for notice in notices:
+    _check_new(write)
+    grid = Grid(read_draft(path, assignments), names, seeds, samples)
+    trials = grid.trials()
+    for notice in grid.notices:
         err.print(notice)
+    from procgen_kit.cluster.search import Search
     from procgen_kit.cluster.sweep import sweep
 
-    result = sweep(trials, output, episodes, ray_address)
+    if search == "bayes" or stop_early:
+        grid.skipped.clear()
+        result = Search(grid, search == "bayes", stop_early).run(output, episodes, ray_address)
+    else:
+        result = sweep(trials, output, episodes, ray_address)
+    result["skipped"] = [
+        {"sample": number, "error": str(refusal)} for number, refusal in grid.skipped.items()
+    ]
+    for each in result["skipped"]:
+        err.print(
+            f"Sample {each['sample']} is no valid experiment, and was skipped. {each['error']}",
+            style="yellow",
+        )
     rows = [
         [
             t["name"],
             t["status"],
-            interval(t) if t["status"] == "scored" else "-",
+            interval(t) if t["mean_return"] is not None else "-",
             number(t["normalized_score"], 3),
             number(t["steps_per_second"], 0),
         ]
@@ -121,4 +146,20 @@ def sweep(
     ]
     print_table(["trial", "status", "mean return", "normalised", "steps/s"], rows)
     out.print(f"Runs: {result['output']}")
+    if (best := result["best"]) and best["values"]:
+        out.print(
+            f"Best, with {best['score']:.3f}: {', '.join(f'{k}={v}' for k, v in best['values'].items())}"
+        )
+    if write and best and result["status"] != "interrupted":
+        write.write_text(as_yaml(asked_of(Path(best["runs"][0])) or {}), encoding="utf-8")
+        out.print(f"Saved as {write}.")
+    elif write:
+        err.print(f"There is no winner yet, so {write} is not written.")
     finish(result, int(any(trial["status"] == "failed" for trial in result["trials"])))
+
+
+def _check_new(write: Path | None) -> None:
+    if write and write.exists():
+        raise Refused(f"--write {write}: it exists, and nothing is overwritten. Choose a new name.")
+    if write:
+        check_writable(write, "--write")

@@ -43,9 +43,9 @@ def serve(
 ) -> None:
     """Run an evaluation server with a leaderboard."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
-        pins = project.starter() / "requirements-server.txt"
         raise Refused(
-            f"The server's libraries are missing. Use ./run.sh serve, or run: pip install -r {pins}"
+            f"The server's libraries are missing. ./run.sh serve installs them. "
+            f"{project.how_to_install('server')}"
         )
     from procgen_kit.server.app import serve
 
@@ -92,8 +92,12 @@ def hide(
     as_json: Json = False,
 ) -> None:
     """Take a submission off the rankings, and off the pages of all but its own team."""
-    _existing(data).hide(submission, not undo)
+    from procgen_kit.server.final import why_withheld
+
+    (store := _existing(data)).hide(submission, not undo)
     out.print(f"Submission {submission} is {'shown again' if undo else 'hidden'}.")
+    if reason := why_withheld(store):
+        err.print(f"The final ranking is not shown, since {reason}. Repeat `admin final`.", style="yellow")
     finish({"id": submission, "hidden": not undo})
 
 
@@ -108,12 +112,20 @@ def export(
     finish({"output": str(file), "rows": rows})
 
 
-def final(data: Data = None, as_json: Json = False) -> None:
+def final(
+    undo: Annotated[bool, typer.Option("--undo", help="Take the final ranking down.")] = False,
+    data: Data = None,
+    as_json: Json = False,
+) -> None:
     """Score each team's best submission on new secret levels, and publish that ranking."""
-    from procgen_kit.server import admin
+    from procgen_kit.server.final import publish
 
+    if undo:
+        _existing(data).set_setting("final", None)
+        out.print("No final ranking is published now.")
+        return finish({"final": None})
     interrupt_on_signals()
-    ranking = admin.final(_existing(data), echo)
+    ranking = publish(_existing(data), echo)
     rows = [
         [
             str(row["rank"] or "-"),

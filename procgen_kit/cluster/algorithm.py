@@ -1,5 +1,6 @@
 """The trainer as an RLlib algorithm: one iteration is one batch and one update."""
 
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ from procgen_kit.config.schema import flatten
 from procgen_kit.runs import checkpoint
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
-from procgen_kit.system.files import read_json
 from procgen_kit.system.machine import this_machine
 from procgen_kit.training.plan import Plan, make_plan
+from procgen_kit.training.replica import Replica
 from procgen_kit.training.trainer import Trainer
 
 MODULE_ID = "default_policy"
@@ -84,8 +85,7 @@ class ProcgenAlgorithm(Algorithm):
     def from_checkpoint(cls, path: Any, *args: Any, **kwargs: Any) -> "ProcgenAlgorithm":
         """Goes on from a run, a checkpoint's folder, or a checkpoint of Tune's."""
         saved = checkpoint.find(Path(getattr(path, "path", path)))
-        data = (read_json(saved.path / checkpoint.MANIFEST) or {})["experiment"]
-        experiment, _ = Draft.of(Document(str(saved.path), data)).check()
+        experiment, _ = Draft.of(Document(str(saved.path), saved.manifest["experiment"])).check()
         algorithm = cls(plan=make_plan(experiment.with_config(initial_weights=None), this_machine()))
         algorithm.trainer.load(saved)
         return algorithm
@@ -100,7 +100,9 @@ class ProcgenAlgorithm(Algorithm):
     def step(self) -> dict[str, Any]:
         self.training_step()
         trainer, recent = self.trainer, self.trainer.recent()
-        tested = {"evaluation": {"env_runners": {"episode_return_mean": trainer.test_return}}}
+        tested = {"evaluation": {"env_runners": {"episode_return_mean": trainer.tested.get("test_return")}}}
+        if math.isnan(recent["mean_return"]):  # a searcher cannot rank NaN
+            recent["mean_return"] = trainer.unfinished_return
         return {
             **asdict(trainer.counters),
             "num_env_steps_sampled_lifetime": trainer.counters.env_steps,
@@ -110,7 +112,7 @@ class ProcgenAlgorithm(Algorithm):
                 "episode_len_mean": recent["episode_length"],
             },
             "learners": {MODULE_ID: trainer.metrics},
-            **({} if trainer.test_return is None else tested),
+            **(tested if trainer.tested else {}),
             "done": trainer.finished,
         }
 
@@ -126,9 +128,9 @@ class ProcgenAlgorithm(Algorithm):
 
     def get_module(self, module_id: str = MODULE_ID) -> ProcgenModule:
         observations, actions = self.trainer.plan.spaces
-        if not self.trainer.plan.learns_here:
+        if not isinstance(replica := self.trainer.replica, Replica):
             raise Refused("The model is in the learners' processes. Save a checkpoint, and use load_policy.")
-        options = {"network": self.trainer.replica.network}
+        options = {"network": replica.network}
         return ProcgenModule(observation_space=observations, action_space=actions, model_config=options)
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:

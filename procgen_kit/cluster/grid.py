@@ -18,6 +18,7 @@ from procgen_kit.runs.folder import slug
 from procgen_kit.system.errors import Problem, Refused
 
 MAX_TRIALS = 2000
+_GAME = "config.env_config.env_name"
 
 
 @dataclass
@@ -25,46 +26,88 @@ class Trial:
     name: str  # of its folder, and the same whenever the sweep is repeated or extended
     experiment: Experiment
     values: dict[str, Any]
+    sample: int
 
 
-def expand(
-    draft: Draft, games: list[str], seeds: int, samples: int | None = None
-) -> tuple[list[Trial], list[str]]:
-    axes = dict(_grids(draft.document.data, ""))
-    if games:
-        axes["config.env_config.env_name"] = games
-    ranges = dict(_ranges(draft.document.data, "")) if samples else {}
-    if samples and not ranges:
-        raise Refused("--samples needs a range, such as --set 'config.lr={loguniform: [1e-4, 1e-2]}'.")
-    grid = itertools.product(range(min(samples or 1, MAX_TRIALS + 1)), *axes.values())
-    combinations = list(itertools.islice(grid, MAX_TRIALS + 1))
-    if len(combinations) * seeds > MAX_TRIALS:
-        raise Refused(f"This sweep has more than {MAX_TRIALS} trials. Split it.")
-    trials: dict[str, Trial] = {}
-    notices: dict[str, None] = {}
-    problems: dict[Problem, None] = {}
-    for sample, *combination in combinations:
-        drawn = {key: _draw(key, *kind_and_values, sample) for key, kind_and_values in ranges.items()}
-        values = drawn | dict(zip(axes, combination, strict=True))
-        point = draft.with_values(values)
-        point.document.overridden = draft.document.overridden  # errors point at the grid's own line
-        try:
-            first, said = point.check()
-        except Refused as refusal:
-            if not refusal.problems:
-                raise
-            problems.update(dict.fromkeys(refusal.problems))
-            continue
-        notices.update(dict.fromkeys(said))
-        varied = {k: v for k, v in values.items() if k not in ("config.env_config.env_name", "config.seed")}
-        for seed in range(first.config.seed or 0, (first.config.seed or 0) + seeds):
-            name = "_".join(
-                [slug(first.game), *([f"sample{sample}"] if samples else []), *_labels(varied), f"seed{seed}"]
-            )
-            trials[name] = Trial(name, point.with_values({"config.seed": seed}).check()[0], varied)
-    if problems:
-        raise Refused(list(problems))
-    return list(trials.values()), list(notices)
+class Grid:
+    """Games x seeds x the values of each grid x samples of the ranges."""
+
+    def __init__(self, draft: Draft, games: list[str], seeds: int, samples: int | None = None) -> None:
+        self.draft, self.games, self.seeds, self.samples = draft, games, seeds, samples
+        self.axes = dict(_grids(draft.document.data, ""))
+        self.ranges = dict(_ranges(draft.document.data, "")) if samples else {}
+        self.notices: dict[str, None] = {}
+        self.skipped: dict[int, Refused] = {}  # the samples that are no valid experiment
+        if samples and not self.ranges:
+            raise Refused("--samples needs a range, such as --set 'config.lr={loguniform: [1e-4, 1e-2]}'.")
+        self._crossed = self.axes | ({_GAME: games} if games else {})
+        if math.prod(map(len, self._crossed.values())) * seeds * (samples or 1) > MAX_TRIALS:
+            raise Refused(f"This sweep has more than {MAX_TRIALS} trials. Split it.")
+
+    def trials(self) -> list[Trial]:
+        """With samples that are drawn at random. It is refused if none of them is valid."""
+        found = [
+            trial for number in range(self.samples or 1) for trial in self.sample(number, self._drawn(number))
+        ]
+        if not found:
+            raise self.skipped[0]
+        return found
+
+    def space(self) -> dict[str, Any]:
+        """The ranges as Tune's own. A choice is by index, as its values may be lists."""
+        from ray import tune
+
+        return {
+            key: tune.choice(list(range(len(values)))) if kind == "choice" else getattr(tune, kind)(*values)
+            for key, (kind, values) in self.ranges.items()
+        }
+
+    def sample(self, number: int, point: dict[str, Any]) -> list[Trial]:
+        """The trials at one point of `space`. None if any is invalid, and `skipped` then has the reason."""
+        drawn = {key: _rounded(point[key], *self.ranges[key]) for key in self.ranges}
+        trials: dict[str, Trial] = {}
+        problems: dict[Problem, None] = {}
+        for combination in itertools.product(*self._crossed.values()):
+            values = drawn | dict(zip(self._crossed, combination, strict=True))
+            draft = self.draft.with_values(values)
+            draft.document.overridden = self.draft.document.overridden  # errors point at the grid's own line
+            first, faults, said = draft.examine()
+            problems.update(dict.fromkeys(faults))
+            self.notices.update(dict.fromkeys(said))
+            varied = {key: value for key, value in values.items() if key not in (_GAME, "config.seed")}
+            for seed in (
+                [] if faults else range(first.config.seed or 0, (first.config.seed or 0) + self.seeds)
+            ):
+                name = "_".join(
+                    [
+                        slug(first.game),
+                        *[f"sample{number}"] * bool(self.samples),
+                        *_labels(varied),
+                        f"seed{seed}",
+                    ]
+                )
+                trials[name] = Trial(
+                    name, draft.with_values({"config.seed": seed}).check()[0], varied, number
+                )
+        if problems:
+            self.skipped[number] = Refused(list(problems))
+        return [] if problems else list(trials.values())
+
+    def _drawn(self, number: int) -> dict[str, Any]:
+        """The same for one key and sample whenever it is drawn, so a sweep resumes, and can be extended."""
+        domains = self.space() if self.ranges else {}
+        return {
+            key: each.sample(random_state=np.random.default_rng([number, *key.encode()]))
+            for key, each in domains.items()
+        }
+
+
+def by_setting(trials: list[Trial]) -> list[list[Trial]]:
+    """Those that differ only in game and seed."""
+    found: dict[str, list[Trial]] = {}
+    for trial in trials:
+        found.setdefault(json.dumps([trial.sample, trial.values]), []).append(trial)
+    return list(found.values())
 
 
 def _grids(node: Any, path: str) -> Iterator[tuple[str, list[Any]]]:
@@ -100,14 +143,9 @@ def _ranges(node: Any, path: str) -> Iterator[tuple[str, tuple[str, list[Any]]]]
             yield from _ranges(child, f"{path}.{key}".lstrip("."))
 
 
-def _draw(key: str, kind: str, values: list[Any], sample: int) -> Any:
-    """The same for one key and sample whenever it is drawn, so a sweep resumes, and can be extended."""
-    from ray import tune
-
-    rng = np.random.default_rng([sample, *key.encode()])
+def _rounded(drawn: Any, kind: str, values: list[Any]) -> Any:
     if kind == "choice":
-        return values[tune.choice(range(len(values))).sample(random_state=rng)]
-    drawn = getattr(tune, kind)(*values).sample(random_state=rng)
+        return values[drawn]
     digits = 3 + max(0, round(math.log10(max(map(abs, values)) / (values[1] - values[0]))))
     return min(max(float(f"{drawn:.{digits}g}"), values[0]), values[1])
 

@@ -1,6 +1,7 @@
 """Several learners as one replica. Ray places them, and each plays and learns from its share of a batch."""
 
 import ctypes
+import logging
 import math
 import os
 import signal
@@ -20,25 +21,29 @@ import ray
 from torch import distributed
 from torch.distributed import FileStore, TCPStore  # type: ignore[attr-defined]
 
-from procgen_kit.acting.chooser import action_rule
+from procgen_kit.acting.actor import action_rule
 from procgen_kit.acting.sampler import Request, Sample, derive_seed, joined
 from procgen_kit.cluster.session import RaySession, check_node, on_this_node, visible_gpus
 from procgen_kit.config.schema import Experiment
 from procgen_kit.learning.averaging import PeerLost
 from procgen_kit.learning.tensors import Batch, use_own_stream
 from procgen_kit.runs.checkpoint import Tensors
-from procgen_kit.system.errors import Failed, Refused, describe
+from procgen_kit.system.errors import Failed, Refused, describe, logged
 from procgen_kit.system.threads import START_SECONDS, Cancelled, Pulse, Threads
+from procgen_kit.training.collector import LocalCollector
 from procgen_kit.training.plan import Plan
 from procgen_kit.training.process import tuned_for_training
 from procgen_kit.training.replica import Replica
 
+log = logging.getLogger(__name__)
 WAIT_SECONDS = 0.5
 CAUSE_SECONDS = 3.0  # after one learner's failure, for the others to give theirs
 PLACING_SECONDS = 180
 
 
 class LearnerGroup:
+    """`Learners`, of `training/replica.py`, with a replica in each process."""
+
     def __init__(
         self, plan: Plan, pulse: Pulse, initial: Tensors | None, log_file: Path | None = None
     ) -> None:
@@ -60,7 +65,9 @@ class LearnerGroup:
                 plan.rule is not None,
                 replace(plan, experiment=Experiment(), rule=None),
             )
-            self._all("build", *parts, place, initial)
+            plan.experiment.config.precision, notices = self._all("build", *parts, place, initial)[0]
+            for notice in notices:
+                log.info("%s", notice)
         except BaseException:
             self.close()
             raise
@@ -77,16 +84,16 @@ class LearnerGroup:
         self.uncounted = cost
         self._all("launch", replace(request, allowance=request.allowance // self.count), cost // self.count)
 
-    def collect(self, may_retry: Callable[[], bool]) -> Sample:
+    def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]:
         sample, self.uncounted = joined(self._all("collect")), 0
-        return sample
+        return sample, {}
 
     def abandon(self) -> int:
         steps, self.uncounted = self.uncounted, 0
         return steps
 
-    def learn(self, env_steps: int, lag: int) -> dict[str, float]:
-        results = self._all("learn", env_steps, lag)
+    def learn(self, batch: Batch, env_steps: int, lag: int, updates: int) -> dict[str, float]:
+        results = self._all("learn", env_steps, lag, updates)
         return {name: fmean(each[name] for each in results if name in each) for name in results[0]}
 
     def score(self, episodes: int) -> dict[str, Any]:
@@ -176,7 +183,7 @@ class LearnerActor:
 
     def call(self, method: str, *arguments: Any) -> Any:
         """A method of the replica. An error comes back as a value, its cause intact."""
-        work = self._build if method == "build" else getattr(self.replica, method)
+        work = getattr(self, f"_{method}", None) or getattr(self.replica, method)
         patience = max(self.patience, START_SECONDS * (method == "start_acting"))
         with self.busy:
             try:
@@ -197,15 +204,27 @@ class LearnerActor:
 
     def _build(
         self, data: dict[str, Any], own_actions: bool, plan: Plan, place: Any, initial: Tensors | None
-    ) -> None:
+    ) -> tuple[str, list[str]]:
+        """Returns the precision that the model runs in, and what the user is to be told."""
         plan.experiment = Experiment.stored(data, "experiment", with_agent=True)
         plan.rule = action_rule(plan.experiment) if own_actions else None
         self.settings = tuned_for_training(plan.experiment.config.deterministic)
         self.settings.__enter__()  # for as long as this process lives
         use_own_stream(plan.device)
         self._join(place, plan.layout.num_learners, "nccl" if plan.layout.num_gpus else "gloo")
-        self.replica = Replica(plan, self.pulse, initial)
+        collector = partial(LocalCollector, first_env=sum(plan.layout.envs[: self.rank]))
+        with logged(logging.INFO) as notices:
+            self.replica = Replica(plan, self.pulse, initial, collector)
         self.patience = plan.stall_seconds
+        return self.replica.network.precision, notices
+
+    def _collect(self) -> Sample:
+        sample, self.batch = self.replica.collect(lambda: False)
+        return sample
+
+    def _learn(self, *progress: int) -> dict[str, float]:
+        batch, self.batch = self.batch, {}
+        return self.replica.learn(batch, *progress)
 
     def _join(self, place: Any, count: int, backend: str) -> None:
         address = "127.0.0.1" if isinstance(place, str) else ray.util.get_node_ip_address()

@@ -10,8 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from procgen_kit.runs.checkpoint import MANIFEST
-from procgen_kit.runs.folder import by_step
+from procgen_kit.runs.manifest import MANIFEST, by_step
 from procgen_kit.system.files import write_atomic
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from procgen_kit.acting.chooser import action_rule
+from procgen_kit.acting.actor import action_rule
 from procgen_kit.acting.sampler import Request, Sample, Sampler
 from procgen_kit.config.schema import Experiment
 from procgen_kit.learning.contract import Spaces, build_model
@@ -18,6 +18,7 @@ from procgen_kit.learning.graphs import Graphs
 from procgen_kit.learning.network import Compute, Network, Weights
 from procgen_kit.learning.tensors import CPU, use_own_stream
 from procgen_kit.system.errors import Failed, describe
+from procgen_kit.system.machine import has_bfloat16
 from procgen_kit.system.threads import START_SECONDS, Pulse, Threads
 from procgen_kit.training.process import keep_freed_memory
 
@@ -33,6 +34,7 @@ class Assignment:
     num_envs: int
     seed: int
     gpu: bool
+    first_env: int
 
 
 class Runner:
@@ -67,16 +69,21 @@ class Runner:
         job = self.assignment
         experiment = Experiment.stored(job.experiment, "experiment", job.own_actions)
         config: Any = experiment.config
-        on_learners_kind = job.gpu == (config.num_gpus > 0)
+        on_learners_kind = job.gpu == (config.num_gpus > 0) and (job.gpu or has_bfloat16())
         precision = config.precision if on_learners_kind else "float32"
         graphs = Graphs(job.gpu and config.cuda_graphs)
         compute = Compute(
-            self.device, precision, graphs=graphs, pulse=self.pulse, chunk_size=config.chunk_size
+            self.device,
+            precision,
+            graphs=graphs,
+            pulse=self.pulse,
+            chunk_size=config.chunk_size,
+            onednn=not job.gpu,
         )
         model = build_model(config.model, job.spaces, self.device)
         network = Network.checked(model, job.spaces, compute, config.worker_threads)
         rule = action_rule(experiment) if job.own_actions else None
-        return Sampler(experiment, network, rule, job.num_envs, job.seed, job.chooses_levels)
+        return Sampler(experiment, network, rule, job.num_envs, job.seed, job.chooses_levels, job.first_env)
 
     def _play(self, weights: Weights, request: Request) -> Share:
         assert self.sampler

@@ -160,7 +160,9 @@ class RemoteRunners:
             }
         seed = derive_seed(self.seed, slot.index, slot.generation)
         about = (self.plan.experiment.to_data(), self.plan.spaces, self.plan.rule is not None)
-        assignment = Assignment(*about, self.chooses_levels, slot.envs, seed, gpu > 0)
+        assignment = Assignment(
+            *about, self.chooses_levels, slot.envs, seed, gpu > 0, sum(self.plan.layout.envs[: slot.index])
+        )
         slot.actor = ray.remote(Runner).options(**options).remote(assignment, environ)
 
     def _gpu_of(self, slot: _Slot) -> str:

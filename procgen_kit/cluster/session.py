@@ -26,7 +26,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from procgen_kit.system import project
 from procgen_kit.system.errors import Failed, Refused
-from procgen_kit.system.machine import Machine, Node
+from procgen_kit.system.machine import Machine, Node, this_machine
 
 _MAX_SOCKET_FOLDER = 30  # Ray adds about 70 bytes, and a socket's path may have 107
 
@@ -191,3 +191,12 @@ def _keep_worker_logs(folder: Path, log_file: Path) -> None:
                     out.write(f"--- {file.name}\n{text}")
     except OSError:  # a full disk must not hide the error that ended the run
         pass
+
+
+@contextmanager
+def quiet_ray() -> Iterator[None]:
+    """A Ray for your own Tuner, on this machine, that listens on loopback and calls no outside address."""
+    with RaySession() as session:
+        machine = this_machine()
+        session.start(None, machine.cpus, int(machine.gpus))
+        yield

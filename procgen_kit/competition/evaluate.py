@@ -20,7 +20,7 @@ from procgen_kit.competition.static import check_static
 from procgen_kit.competition.tree import Tree
 from procgen_kit.config.games import normalize
 from procgen_kit.envs.procgen import make_envs, require_qt
-from procgen_kit.report.plots import scored_curve
+from procgen_kit.reporting.plots import scored_curve
 from procgen_kit.runs.progress import parse_rows
 from procgen_kit.scoring.referee import SHORT_CLIP_STEPS, Referee, stream_seed
 from procgen_kit.scoring.statistics import Estimate, weighted_interval

@@ -1,42 +1,27 @@
-"""Follows a submission's imports by parsing, without running any of its code."""
+"""What a submission imports, and whether its image will have it."""
 
-import ast
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from importlib.metadata import packages_distributions
-from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from procgen_kit.competition.tree import Tree
-from procgen_kit.system.errors import Problem, Refused
+from procgen_kit.system.errors import Problem
 from procgen_kit.system.files import read_text
 from procgen_kit.system.pins import parse_pins
 from procgen_kit.system.repin import CHOSEN_BY_TORCH
+from procgen_kit.system.sources import Place, follow_imports
 
-Place = tuple[str, int | None]  # a file and a line
 
-
-def follow_imports(tree: Tree, source: str, modules: list[str]) -> tuple[set[str], dict[str, Place]]:
+def imported_files(tree: Tree, source: str, modules: list[str]) -> tuple[list[str], dict[str, Place]]:
     """The repository's files behind these modules, and where they need a package from outside it."""
-    files: set[str] = set()
-    outside: dict[str, Place] = {}
-    todo: list[tuple[str, Place | None]] = [(module, (source, None)) for module in modules]
-    while todo:
-        module, place = todo.pop()
-        parts = module.split(".")
-        if parts[0] == "procgen_kit" or not all(part.isidentifier() for part in parts):
-            continue
-        if place and not (tree.root / parts[0]).is_dir() and not tree.is_plain(f"{parts[0]}.py"):
-            outside.setdefault(parts[0], place)
-        stems = ["/".join(parts[: length + 1]) for length in range(len(parts))]
-        for name in (stem + ending for stem in stems for ending in (".py", "/__init__.py")):
-            if name not in files and tree.is_plain(name):
-                files.add(name)
-                todo += _imports(tree.root, name)
-    return files, outside
+    files, needed = follow_imports(
+        lambda name: tree.root / name if tree.is_plain(name) else None, modules, source
+    )
+    inside = {name for name in needed if (tree.root / name).is_dir() or tree.is_plain(f"{name}.py")}
+    return list(files), {name: place for name, place in needed.items() if name not in inside}
 
 
 def unpinned_imports(tree: Tree, outside: dict[str, Place]) -> Iterator[Problem]:
@@ -57,32 +42,3 @@ def unpinned_imports(tree: Tree, outside: dict[str, Place]) -> Iterator[Problem]
             yield Problem(
                 "import-unpinned", file, f"needs {module}, which requirements.txt does not pin", fix, line
             )
-
-
-def _imports(root: Path, name: str) -> Iterator[tuple[str, Place | None]]:
-    """Each imported module, with its place unless the code can do without it."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            nodes = list(ast.walk(ast.parse(read_text(root / name))))
-    except (
-        Refused,
-        SyntaxError,
-        ValueError,
-        RecursionError,
-        MemoryError,
-    ):  # running it will say what is wrong
-        return
-    guards: list[ast.Try | ast.If] = [node for node in nodes if isinstance(node, ast.Try) and node.handlers]
-    guards += [
-        n for n in nodes if isinstance(n, ast.If) and re.search("TYPE_CHECKING|__main__", ast.dump(n.test))
-    ]
-    optional = {inner for guard in guards for statement in guard.body for inner in ast.walk(statement)}
-    package = Path(name).parent.parts
-    for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            above: tuple[str | None, ...] = ()
-            if isinstance(node, ast.ImportFrom):
-                above = (*(package[: len(package) - node.level + 1] if node.level else ()), node.module)
-            for alias in node.names:
-                module = ".".join(filter(None, (*above, alias.name))).removesuffix(".*")
-                yield module, None if node in optional else (name, node.lineno)

@@ -62,12 +62,18 @@ class Round:
         form = "%Y-%m-%d %H:%M:%S %Z" if time.second else "%Y-%m-%d %H:%M %Z"
         return time.strftime(form) + (f" ({time.astimezone(UTC):{form}})" if time.utcoffset() else "")
 
+    def seconds_until(self, key: str) -> float | None:
+        time = parse_time(getattr(self, key) or "")
+        return (time - datetime.now(UTC)).total_seconds() if time else None
+
+    def has_closed(self) -> bool:
+        return (self.seconds_until("closes") or 0) < 0
+
     def closed_reason(self) -> str | None:
         """Why no upload is taken now, if none is."""
-        now = datetime.now(UTC)
-        if now < (parse_time(self.opens or "") or now):
+        if (self.seconds_until("opens") or 0) > 0:
             return f"The round opens at {self.shown('opens')}."
-        if now > (parse_time(self.closes or "") or now):
+        if self.has_closed():
             return f"The round closed at {self.shown('closes')}."
         return None
 

@@ -6,14 +6,16 @@ import shlex
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
-from procgen_kit.competition.imports import follow_imports, unpinned_imports
+from procgen_kit.competition.imports import imported_files, unpinned_imports
 from procgen_kit.competition.manifest import read_manifest
 from procgen_kit.competition.tree import (
     MAX_ENTRIES,
     MAX_FILE_BYTES,
     MAX_UNPACKED_BYTES,
     MAX_UPLOAD_BYTES,
+    ZOO,
     Tree,
     is_sendable,
 )
@@ -183,7 +185,12 @@ def _check_experiment(tree: Tree, needed: list[str], with_installed: bool) -> It
     for code, keys, message, fix in _broken_rules(experiment):
         line = draft.document.locate(tuple(keys.split(".")))[1]
         yield Problem(
-            code, name, f"{keys}: {message}", fix, line, "warning" if code == "env-options" else "error"
+            code,
+            name,
+            f"{keys}: {message}",
+            fix,
+            line,
+            "warning" if code in ("env-options", "initial-weights") else "error",
         )
     targets = [
         project.agent_target(experiment.run, [tree.root]),
@@ -191,7 +198,7 @@ def _check_experiment(tree: Tree, needed: list[str], with_installed: bool) -> It
         experiment.env,
         *(key for wrapper in experiment.config.wrappers for key in wrapper),
     ]
-    files, outside = follow_imports(
+    files, outside = imported_files(
         tree, name, [target.partition(":")[0] for target in targets if ":" in target]
     )
     needed += files
@@ -227,6 +234,15 @@ def _broken_rules(experiment: Experiment) -> Iterator[tuple[str, str, str, str]]
     if learner + workers * each > 1 + 1e-9:
         message = f"{learner:g} + {workers} workers x {each:g} is more than the node's one GPU"
         yield "rule-gpus", "config.num_gpus", message, "Lower num_gpus or num_gpus_per_worker, or use auto."
+    if config.initial_weights:
+        message = "starts from trained weights, which the rules forbid"
+        is_zoo = ZOO in Path(config.initial_weights).parts
+        yield (
+            "rule-pretrained" if is_zoo else "initial-weights",
+            "config.initial_weights",
+            message,
+            "Remove it.",
+        )
     if experiment.env != PROCGEN:
         yield "custom-env", "env", "a round refuses a custom env", f"Use {PROCGEN}, with wrappers."
         return

@@ -15,6 +15,7 @@ from procgen_kit.system.errors import Refused
 MAX_FILE_BYTES = 30 * 10**6
 # What a server takes.
 MAX_UPLOAD_BYTES, MAX_UNPACKED_BYTES, MAX_ENTRIES, MAX_DEPTH = 100 * 10**6, 300 * 10**6, 5000, 16
+ZOO = "zoo"  # the rules forbid pretrained weights, so it is never sent
 # Left out of a folder that is no git repository.
 _NEVER = {".git", ".venv", "outputs", "server-data", "__pycache__"}
 
@@ -90,7 +91,9 @@ class Tree:
 
     def sent(self) -> list[str]:
         """The files that reach an evaluator."""
-        plain = filter(self.is_plain, sorted(self.files))
+        plain = (
+            name for name in sorted(self.files) if self.is_plain(name) and not name.startswith(f"{ZOO}/")
+        )
         return [name for name in plain if (self.root / name).stat().st_size <= MAX_FILE_BYTES]
 
     def in_image(self) -> list[str]:

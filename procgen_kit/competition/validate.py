@@ -25,6 +25,7 @@ _BLOCKING = {
     "file-missing",
     "file-untracked",
     "file-ignored",
+    "rule-pretrained",
     "unreadable",
 }
 

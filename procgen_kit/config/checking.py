@@ -77,7 +77,8 @@ class Checker:
 
     def mapping(self, given: Any, keys: Keys) -> dict[str, Any]:
         if given is not None and not isinstance(given, dict):
-            self.error(keys, f"is {reprlib.repr(given)}", "Write `key: value` lines below it.")
+            fix = "Write `key: value` lines below it, with a space after each colon."
+            self.error(keys, f"is {reprlib.repr(given)}", fix)
         return dict(given) if isinstance(given, dict) else {}
 
     def build(self, settings: type[Settings], given: Any, keys: Keys) -> Settings:
@@ -133,6 +134,8 @@ class Checker:
             return get_origin(kind)()
         options = list(_options(kind))
         words = [option for option in options if isinstance(option, str)]
+        if words and (listed := next((each for each in options if get_origin(each) is list), None)):
+            return self._one_or_several(get_args(listed)[0], value, keys)
         if isinstance(value, str):
             spellings = {word.lower(): word for word in words}
             if type(None) in options and "none" not in spellings and value.strip().lower() == "none":
@@ -162,9 +165,19 @@ class Checker:
             return INVALID
         return checked
 
+    def _one_or_several(self, kind: Any, value: Any, keys: Keys) -> Any:
+        if isinstance(value, str) and "," in value:
+            value = value.split(",")
+        if not isinstance(value, list):
+            return self.value(kind, value, keys)
+        checked = [self.value(kind, each, keys) for each in value]
+        return INVALID if INVALID in checked else checked
+
 
 def _other_key(name: str, value: Any, free: dict[str, tuple[Any, dict[str, float]]], taken: list[str]) -> str:
     """The fix for an unknown key: a near one that would take its value, if there is one."""
+    if run_together := re.fullmatch(r"(\w+) *[:= ] *(.+)", str(name)):
+        return f"Write `{run_together[1]}: {run_together[2]}`, with a colon and then a space."
     for near in difflib.get_close_matches(str(name).lower(), free):
         trial = Checker(Document(""))
         trial.value(free[near][0], value, (near,), free[near][1])

@@ -1,5 +1,6 @@
 """Facts about the 16 games, and their options."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,10 @@ NUM_ACTIONS = 15
 NOOP = 4
 FRAME_SHAPE = (64, 64, 3)
 FRAMES_PER_SECOND = 15
+ACTION_NAMES = (  # by the keys of the original package
+    *("left+down", "left", "left+up", "down", "no-op", "up", "right+down", "right", "right+up"),
+    *("D", "A", "W", "S", "Q", "E"),
+)
 
 
 class Game(NamedTuple):
@@ -57,6 +62,11 @@ PRIVATE_GAMES: dict[str, tuple[float, float]] = {
 }
 
 
+def distinct_actions(games: Iterable[str]) -> list[int]:
+    """The actions that differ in any of these games."""
+    return sorted({action for game in games for action in GAMES[game].actions})
+
+
 def normalize(game: str, mode: str, value: float) -> float | None:
     """The competition's score for a return: 0 is a blind policy, 1 the maximum. Not clipped."""
     if game in PRIVATE_GAMES and mode == "easy":
@@ -70,7 +80,7 @@ def normalize(game: str, mode: str, value: float) -> float | None:
 
 @dataclass
 class EnvConfig:
-    env_name: GameName = setting("coinrun", "The game.")
+    env_name: GameName | list[GameName] = setting("coinrun", "The game, or a list of games.")
     distribution_mode: Mode = setting("easy", "Every game has `easy` and `hard`.")
     num_levels: int = setting(0, "Levels to draw from. 0: all of them.", ge=0, le=MAX_LEVEL)
     start_level: int = setting(0, "The first of `num_levels` levels.", ge=0, le=MAX_LEVEL)
@@ -81,12 +91,22 @@ class EnvConfig:
     use_monochrome_assets: bool = setting(False, "Plain rectangles in place of sprites.")
     restrict_themes: bool = setting(False, "Uses one theme of sprites only.")
 
+    def __post_init__(self) -> None:
+        if len(self.games) == 1:
+            self.env_name = self.games[0]
+
+    @property
+    def games(self) -> list[GameName]:
+        return self.env_name if isinstance(self.env_name, list) else [self.env_name]
+
     def conflicts(self) -> list[tuple[str, str, str]]:
-        modes = ("easy", "hard", *GAMES[self.env_name].extra_modes)
         found = []
-        if self.distribution_mode not in modes:
-            problem = f"{self.env_name} has no {self.distribution_mode} mode"
-            found.append(("distribution_mode", problem, f"Use one of: {', '.join(modes)}."))
+        if not self.games or len(set(self.games)) < len(self.games):
+            found.append(("env_name", "needs different games", "Write it like [coinrun, miner]."))
+        for game in self.games:
+            if self.distribution_mode not in (modes := ("easy", "hard", *GAMES[game].extra_modes)):
+                problem = f"{game} has no {self.distribution_mode} mode"
+                found.append(("distribution_mode", problem, f"Use one of: {', '.join(modes)}."))
         if self.distribution_mode == "exploration" and (self.num_levels or self.start_level):
             problem = "exploration mode has one fixed level"
             found.append(("distribution_mode", problem, "Set num_levels and start_level to 0."))

@@ -19,6 +19,12 @@ class ModelConfig:
     lstm_cell_size: int = setting(256, "The LSTM's width.", ge=1)
     lstm_use_prev_action_reward: bool = setting(False, "Also gives the LSTM the last action and reward.")
 
+    has_memory = False  # known only once the model is built
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.use_lstm or self.has_memory
+
     @property
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments of the model's class."""
@@ -48,6 +54,8 @@ class Config:
     )
     evaluation_num_episodes: int = setting(64, "Episodes in each of those scorings.", ge=1, le=1_000_000)
     initial_weights: str | None = setting(None, "A run or a checkpoint whose weights a new run starts from.")
+    initial_weights_strict: bool = setting(True, "`false` loads what fits, and lists the rest.")
+    freeze: list[str] = setting([], "Prefixes of the names of parameters that do not learn.")
 
     rollout_fragment_length: int = setting(32, "Agent steps in one unroll.", ge=1, le=2**20)
     train_batch_size: int = setting(512, "Agent steps in one update: whole unrolls.", ge=1, le=2**30)
@@ -67,6 +75,7 @@ class Config:
     lr_schedule: Schedule | None = setting(
         None, "`[[game step, rate], ...]`, joined by straight lines. It replaces `lr`."
     )
+    adam_epsilon: float | None = setting(None, "`null`: 1e-5, or 1e-8 beside Muon.", gt=0)
     weight_decay: float = setting(0.0, "Each step shrinks the weights by this times the rate.", ge=0)
     entropy_coeff: float = setting(0.01, "Weight of the entropy bonus.", ge=0)
     entropy_coeff_schedule: Schedule | None = setting(None, "Like `lr_schedule`.")
@@ -74,6 +83,9 @@ class Config:
     grad_clip: float | None = setting(0.5, "Largest global norm of the mean gradient.", gt=0)
     normalize_rewards: bool = setting(
         False, "Divides rewards by the running deviation of the discounted return."
+    )
+    normalize_rewards_gamma: float | None = setting(
+        None, "That return's discount. `null`: `gamma`.", ge=0, le=1
     )
 
     num_learners: int = setting(
@@ -106,7 +118,7 @@ class Config:
     @property
     def needs_whole_unrolls(self) -> bool:
         """Whether a minibatch is made of unrolls, not of single steps."""
-        return self.model.use_lstm
+        return self.model.is_recurrent
 
     def nearest_minibatch(self, batch: int) -> int:
         unit = self.rollout_fragment_length if self.needs_whole_unrolls else 1
@@ -138,6 +150,11 @@ class Config:
         elif batch % self.minibatch_size:
             problem = f"{self.minibatch_size} does not divide train_batch_size ({batch})"
             found.append(("sgd_minibatch_size", problem, self.sizes_that_fit()))
+        elif self.needs_whole_unrolls and self.minibatch_size % unroll:
+            needs = "a recurrent model" if self.model.is_recurrent else "V-trace"
+            found.append(
+                ("sgd_minibatch_size", f"splits an unroll, which {needs} needs whole", self.sizes_that_fit())
+            )
         elif (most := self.most_learners(self.num_learners)) < self.num_learners:
             problem = (
                 f"{self.num_learners} learners cannot share the batch's unrolls and each minibatch evenly"

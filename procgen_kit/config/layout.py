@@ -113,8 +113,9 @@ def choose_layout(config: Config, machine: Machine) -> tuple[Layout, list[str]]:
 def choose_device_keys(experiment: Experiment, machine: Machine, on_gpu: bool) -> dict[str, Any]:
     """`precision`, `cuda_graphs` and `torch_compile`, with no `auto` left."""
     config, capability = experiment.config, machine.gpu_capability if on_gpu else (0, 0)
-    # A P100 (6.0) has no tensor cores, a V100 (7.0) none for bfloat16, and most CPUs are slower in 16 bits.
-    native = "bfloat16" if capability >= (8, 0) else "float16" if capability >= (7, 0) else "float32"
+    # A P100 (6.0) has no tensor cores, and a V100 (7.0) none for bfloat16.
+    has_bfloat16 = capability >= (8, 0) if on_gpu else machine.cpu_bfloat16
+    native = "bfloat16" if has_bfloat16 else "float16" if capability >= (7, 0) else "float32"
     pays = experiment.stop.timesteps_total >= COMPILE_FROM_STEPS and not config.deterministic
     compiles = pays and capability >= (8, 0) and shutil.which("cc") is not None
     return {

@@ -15,7 +15,7 @@ DEPRECATED = -1  # RLlib's default for an old name
 
 # They cannot change what is learnt here, whatever their value.
 IGNORED = {
-    "experiment": "checkpoint_at_end checkpoint_score_attr local_dir max_failures verbose",
+    "experiment": "checkpoint_at_end local_dir max_failures verbose",
     "config": """
         _fake_gpus broadcast_interval clip_actions collect_metrics_timeout compress_observations
         custom_resources_per_worker decay eager eager_tracing epsilon evaluation_num_workers framework

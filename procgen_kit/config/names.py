@@ -15,8 +15,8 @@ from procgen_kit.system.errors import describe, suggest
 
 MODEL_ALIASES = {"impala_cnn_tf": "impala_cnn", "impala_cnn_torch": "impala_cnn"}
 WRAPPERS = {
-    "frame_stack": "procgen_kit.envs.wrappers:FrameStack",
-    "frame_difference": "procgen_kit.envs.wrappers:FrameDifference",
+    "frame_stack": "procgen_kit.envs.stacking:FrameStack",
+    "frame_difference": "procgen_kit.envs.stacking:FrameDifference",
     "action_repeat": "procgen_kit.envs.wrappers:ActionRepeat",
     "merge_actions": "procgen_kit.envs.wrappers:MergeActions",
 }
@@ -29,7 +29,7 @@ class Names:
 
     def __init__(self, checker: Checker, static_root: Path | None) -> None:
         self.checker, self.static = checker, static_root is not None
-        self.roots = [static_root] if static_root else project.code_roots()
+        self.roots = [static_root] if static_root else project.import_roots()
 
     def agent(self, name: str) -> Any:
         target = project.agent_target(name, self.roots)

@@ -1,13 +1,14 @@
 """An experiment: what to train, on what, and for how long."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
 
 from procgen_kit.config.checking import Checker, as_data, keys_of
-from procgen_kit.config.games import PRIVATE_GAMES
+from procgen_kit.config.games import NUM_ACTIONS, PRIVATE_GAMES, distinct_actions
 from procgen_kit.config.keys import Config
 from procgen_kit.config.reader import Document
 from procgen_kit.config.settings import setting
@@ -44,6 +45,10 @@ class Experiment:
     stop: Stop = setting(Stop(), "Training ends at whichever budget runs out first.")
     checkpoint_freq: int = setting(100, "Updates between checkpoints. 0: by the clock only.", ge=0)
     keep_checkpoints_num: int | None = setting(5, "Checkpoints to keep. `null`: all.", ge=1)
+    checkpoint_score_attr: str | None = setting(
+        None,
+        "Also keeps the checkpoint that is best by this column of `progress.csv`. After `min-`, the lowest.",
+    )
     disable_evaluation_worker: bool = setting(
         False, "`true` frees the worker that the competition's limit of 7 counts for evaluation."
     )
@@ -54,8 +59,27 @@ class Experiment:
     @property
     def game(self) -> str:
         """A custom env that names one of the competition's private games is taken for that game."""
-        name = str(self.config.env_config.get("env_name"))
+        name = "+".join(self.games) or str(self.config.env_config.get("env_name"))
         return name if self.env == PROCGEN or name in PRIVATE_GAMES else self.env
+
+    @property
+    def games(self) -> list[str]:
+        """Its Procgen games. A custom env has none."""
+        names = self.config.env_config.get("env_name", "coinrun") if self.env == PROCGEN else []
+        return [names] if isinstance(names, str) else list(names)
+
+    def game_actions(self, count: int) -> list[int] | None:
+        """The game's own action behind each of a policy's `count`, as far as the built-in wrappers tell."""
+        is_merged = any("merge_actions" in entry for entry in self.config.wrappers)
+        actions = distinct_actions(self.games) if is_merged else list(range(NUM_ACTIONS))
+        return actions if self.games and len(actions) == count else None
+
+    def targets(self, training: bool = True) -> list[str]:
+        """The user's code that it names, as `module:name`. Playing a policy needs no agent."""
+        named = [project.model_target(self.config.model.custom_model), self.env]
+        named += [name for entry in self.config.wrappers for name in entry]
+        named += [project.agent_target(self.run, project.import_roots())] * training
+        return [target for target in named if ":" in target]
 
     @property
     def batch_game_steps(self) -> int:
@@ -64,7 +88,7 @@ class Experiment:
         return int(self.config.train_batch_size * math.prod(repeats))
 
     def agent_class(self) -> Any:
-        return project.import_target(project.agent_target(self.run, project.code_roots()))
+        return project.import_target(project.agent_target(self.run, project.import_roots()))
 
     def with_config(self, **values: Any) -> "Experiment":
         changed = replace(self, config=replace(self.config, **values))
@@ -75,7 +99,7 @@ class Experiment:
         return {self.name: as_data(self)}
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.to_data(), sort_keys=False, default_flow_style=None, allow_unicode=True)
+        return as_yaml(self.to_data())
 
     @classmethod
     def stored(cls, data: dict[str, Any], source: str, with_agent: bool = False) -> "Experiment":
@@ -100,3 +124,21 @@ def flatten(data: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[prefix + key] = value
     return flat
+
+
+def settings_of(body: dict[str, Any]) -> dict[str, Any]:
+    """An experiment by dotted key, with one spelling for each agent and model: `IMPALA` is `impala`."""
+    flat = flatten(body)
+    for key, pattern in (
+        ("run", r"agents\.(\w+):Agent"),
+        ("config.model.custom_model", r"models\.(\w+):Model"),
+    ):
+        name = found[1] if (found := re.fullmatch(pattern, flat[key])) else flat[key]
+        if ":" not in name:
+            name = project.as_module(name)
+            flat[key] = name.replace("_", "").lower() if key == "run" else name
+    return flat
+
+
+def as_yaml(data: dict[str, Any]) -> str:
+    return yaml.safe_dump(data, sort_keys=False, default_flow_style=None, allow_unicode=True)

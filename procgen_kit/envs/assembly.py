@@ -1,5 +1,6 @@
 """Puts an experiment's envs together: the game, then the kit's bookkeeping, then the wrappers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,10 @@ def make_base(
     return _CustomEnvs(envs, seed)
 
 
-def wrap(envs: VectorEnv, wrappers: list[dict[str, dict[str, Any]]]) -> VectorEnv:
+def wrap(envs: VectorEnv, wrappers: list[dict[str, dict[str, Any]]], games: Sequence[str] = ()) -> VectorEnv:
+    """`games` are those that the policy trains on, if the envs may show others."""
     if wrappers:
-        envs = _NoResetsToHandle(envs)
+        envs = _BeneathWrappers(envs, games)
     for entry in wrappers:
         ((name, options),) = entry.items()
         if name not in WRAPPERS:
@@ -49,12 +51,11 @@ def wrap(envs: VectorEnv, wrappers: list[dict[str, dict[str, Any]]]) -> VectorEn
     return envs
 
 
-class _NoResetsToHandle(VectorWrapper):
-    """Gymnasium's observation wrappers refuse same-step resets, which need nothing from them."""
-
-    def __init__(self, env: VectorEnv) -> None:
+class _BeneathWrappers(VectorWrapper):
+    def __init__(self, env: VectorEnv, games: Sequence[str]) -> None:
         super().__init__(env)
-        self.metadata = {**env.metadata, "autoreset_mode": AutoresetMode.DISABLED}
+        # Gymnasium's observation wrappers refuse same-step resets, which need nothing from them.
+        self.metadata = {**env.metadata, "autoreset_mode": AutoresetMode.DISABLED, "trained_games": games}
 
 
 class _CustomEnvs(VectorWrapper):

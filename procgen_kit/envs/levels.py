@@ -19,7 +19,7 @@ class ChosenLevels(GameSpaces):
 
     def __init__(self, env_config: Mapping[str, Any], num_envs: int, seed: int) -> None:
         self.config = EnvConfig(**env_config)
-        super().__init__(self.config.env_name, num_envs)
+        super().__init__(self.config.games[0], num_envs)
         self.weights: np.ndarray | None = None  # they add up to 1
         self._rng = np.random.default_rng(seed)
         self._pools: list[Any] = [None] * num_envs

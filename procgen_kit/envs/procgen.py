@@ -2,8 +2,8 @@
 
 import importlib
 import os
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ def make_envs(
 
     A step that ends an episode returns the first frame of the next one. `info["level_seed"]` is
     the level that each returned frame shows. `seed`, or one given to `reset`, fixes the levels.
+    Of a list of games, env `i` plays the game `i % len(games)`.
     """
     checker = Checker(Document("env_config"))
     given = drop_legacy_keys(dict(env_config), "env_config", (), checker)
@@ -42,7 +43,8 @@ def make_envs(
         if not is_whole and (name, value) != ("threads", None):
             checker.error((name,), f"is {value!r}", f"Pass a whole number, at least {least}.")
     checker.raise_problems()
-    envs = ProcgenEnvs(config, int(num_envs), int(seed), threads or usable_cpus())
+    kind = ProcgenEnvs if len(config.games) == 1 else SeveralGames
+    envs = kind(config, int(num_envs), int(seed), threads or usable_cpus())
     envs.render_mode = "rgb_array" if env_config.get("render_mode") == "rgb_array" else None
     return envs
 
@@ -93,10 +95,12 @@ class GameSpaces(VectorEnv[Any, Any, Any]):
 
 class ProcgenEnvs(GameSpaces):
     def __init__(self, config: EnvConfig, num_envs: int, seed: int, threads: int) -> None:
-        super().__init__(config.env_name, num_envs)
+        super().__init__(config.games[0], num_envs)
         self.metadata |= {"render_modes": ["rgb_array"], "render_fps": FRAMES_PER_SECOND}
         self._config, self._threads, self._process = config, threads, os.getpid()
         self._pool = make_pool(config, num_envs, seed, threads)
+        # How each env's last episode ended. The referee reads it.
+        self.outcomes = np.full(num_envs, "died", object)
         self._frames: np.ndarray | None = None
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
@@ -115,6 +119,10 @@ class ProcgenEnvs(GameSpaces):
         # The original knows one kind of end. EnvPool would reset a step late and drop an action.
         ended, levels = terminated | truncated, info["level_seed"]
         if ended.any():
+            outcomes = np.where(
+                info["prev_level_complete"], "completed", np.where(truncated, "timeout", "died")
+            )
+            self.outcomes[ended] = outcomes[ended]
             first, started = self._pool.reset(np.flatnonzero(ended).astype(np.int32))
             obs[started["env_id"]], levels[started["env_id"]] = first, started["level_seed"]
         self._frames = obs
@@ -138,3 +146,53 @@ class ProcgenEnvs(GameSpaces):
             )
         if self._pool is None:
             raise RuntimeError("These envs are closed. Call make_envs again.")
+
+
+class SeveralGames(GameSpaces):
+    """The envs are dealt to the games in turn."""
+
+    def __init__(self, config: EnvConfig, num_envs: int, seed: int, threads: int) -> None:
+        super().__init__("+".join(config.games), num_envs)
+        count = len(config.games)
+        self._parts = [
+            ProcgenEnvs(
+                replace(config, env_name=game), len(range(i, num_envs, count)), seed * count + i, threads
+            )
+            for i, game in enumerate(config.games[:num_envs])
+        ]
+        self.metadata = self._parts[0].metadata
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        count = len(self.game.split("+"))
+        seeds = [seed if seed is None else seed * count + index for index in range(len(self._parts))]
+        obs, infos = zip(
+            *(part.reset(seed=own) for part, own in zip(self._parts, seeds, strict=True)), strict=True
+        )
+        return self._dealt(obs), {"level_seed": self._dealt([info["level_seed"] for info in infos])}
+
+    def step(self, actions: Any) -> Step:
+        actions, count = self.checked(actions), len(self._parts)
+        *columns, infos = zip(
+            *(part.step(actions[i::count]) for i, part in enumerate(self._parts)), strict=True
+        )
+        obs, rewards, terminated, truncated = map(self._dealt, columns)
+        return (
+            obs,
+            rewards,
+            terminated,
+            truncated,
+            {"level_seed": self._dealt([info["level_seed"] for info in infos])},
+        )
+
+    def render(self) -> tuple[Any, ...]:
+        return tuple(self._dealt([np.array(part.render()) for part in self._parts]))
+
+    def close_extras(self, **kwargs: Any) -> None:
+        for part in self._parts:
+            part.close()
+
+    def _dealt(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        whole = np.empty((self.num_envs, *parts[0].shape[1:]), parts[0].dtype)
+        for index, part in enumerate(parts):
+            whole[index :: len(parts)] = part
+        return whole

@@ -1,6 +1,5 @@
 """The built-in wrappers. Each expects the envs to reset in the step that ends an episode."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,60 +8,10 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 from pydantic import Field
 
-from procgen_kit.config.games import GAMES, NOOP
+from procgen_kit.config.games import GAMES, NOOP, distinct_actions
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]  # frames, rewards, terminated, truncated, info
 Count = Annotated[int, Field(ge=1, le=64)]
-
-
-class FrameStack(VectorWrapper):
-    """Joins the last `frames` frames along the channels, oldest first.
-
-    `keep` picks some by index: `[0, -1]` is the first and the last. An episode starts with copies
-    of its first frame, so no stack shows two episodes.
-    """
-
-    def __init__(self, env: VectorEnv, frames: Count = 4, keep: Sequence[int] | None = None) -> None:
-        super().__init__(env)
-        self.frames, self.keep = frames, range(frames) if keep is None else keep
-        if not self.keep or not all(-frames <= index < frames for index in self.keep):
-            raise ValueError(f"keep needs indices from {-frames} to {frames - 1}, not {keep}")
-        space: Any = env.single_observation_space
-        low, high = (np.concatenate([b] * len(self.keep), -1) for b in (space.low, space.high))
-        self.single_observation_space = spaces.Box(low, high, dtype=space.dtype)
-        self.observation_space = batch_space(self.single_observation_space, env.num_envs)
-        self.history: list[np.ndarray] = []
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        self.history = [obs.copy() for _ in range(self.frames)]
-        return self.joined(), info
-
-    def step(self, actions: Any) -> Step:
-        obs, rewards, terminated, truncated, info = self.env.step(actions)
-        self.history.append(self.history.pop(0))
-        self.history[-1][:] = obs
-        if (ended := terminated | truncated).any():
-            for frame in self.history[:-1]:
-                frame[ended] = obs[ended]
-        return self.joined(), rewards, terminated, truncated, info
-
-    def joined(self) -> np.ndarray:
-        return _join_channels([self.history[index] for index in self.keep])
-
-
-class FrameDifference(FrameStack):
-    """The newest frame, then its change since the one before, as `128 + change / 2`."""
-
-    def __init__(self, env: VectorEnv) -> None:
-        if env.single_observation_space.dtype != np.uint8:
-            raise ValueError("it needs uint8 frames")
-        super().__init__(env, frames=2)
-
-    def joined(self) -> np.ndarray:
-        before, now = self.history
-        change = (now.astype(np.int16) - before + 256) >> 1
-        return _join_channels([now, change.astype(np.uint8)])
 
 
 class ActionRepeat(VectorWrapper):
@@ -95,14 +44,17 @@ class ActionRepeat(VectorWrapper):
 
 
 class MergeActions(VectorWrapper):
-    """Offers only the actions that differ in this game: 4 of the 15 in fruitbot."""
+    """Offers only the actions that differ in this game: 4 of the 15 in fruitbot.
+
+    It goes by the games that a policy trains on, so an action means the same in any other game.
+    """
 
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env)
-        game = getattr(env.unwrapped, "game", None)
-        if game not in GAMES or env.single_action_space != env.unwrapped.single_action_space:
+        if not _is_procgen(env) or env.single_action_space != env.unwrapped.single_action_space:
             raise ValueError("it needs a Procgen game with its own 15 actions")
-        self.distinct = np.array(GAMES[game].actions)
+        games = env.metadata.get("trained_games") or env.unwrapped.game.split("+")
+        self.distinct = np.array(distinct_actions(games))
         self.single_action_space = spaces.Discrete(len(self.distinct))
         self.action_space = batch_space(self.single_action_space, env.num_envs)
 
@@ -110,15 +62,14 @@ class MergeActions(VectorWrapper):
         return self.env.step(self.distinct[actions])
 
 
+def _is_procgen(env: VectorEnv) -> bool:
+    return set(str(getattr(env.unwrapped, "game", None)).split("+")) <= GAMES.keys()
+
+
 def _noop(env: VectorEnv) -> int | None:
-    game = getattr(env.unwrapped, "game", None)
-    if game not in GAMES:
-        return None
-    merged = env.single_action_space == spaces.Discrete(len(GAMES[game].actions))
-    return GAMES[game].actions.index(NOOP) if merged else NOOP
-
-
-def _join_channels(frames: list[np.ndarray]) -> np.ndarray:
-    """`np.concatenate(frames, -1)`, a channel at a time: NumPy is slow over so short an axis."""
-    channels = [frame[..., index] for frame in frames for index in range(frame.shape[-1])]
-    return np.stack(channels, axis=-1)
+    inner = env
+    while isinstance(inner, VectorWrapper) and not isinstance(inner, MergeActions):
+        inner = inner.env
+    if isinstance(inner, MergeActions) and inner.single_action_space == env.single_action_space:
+        return int(np.flatnonzero(inner.distinct == NOOP)[0])
+    return NOOP if _is_procgen(env) else None

@@ -1,46 +1,61 @@
 """The base class of every algorithm in `agents/`. docs/extending.md has an example of each part."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from procgen_kit import losses
 from procgen_kit.config.keys import Config
 from procgen_kit.learning import averaging, contract
-from procgen_kit.learning.fitter import Fitter, Loss
+from procgen_kit.learning.buffers import Buffers
 from procgen_kit.learning.optimizer import Optimizer
-from procgen_kit.learning.returns import vtrace
-from procgen_kit.learning.tensors import Batch, roomy_device
+from procgen_kit.learning.tensors import Batch
 from procgen_kit.system.errors import Failed
 
+if TYPE_CHECKING:
+    from procgen_kit.learning.learner import Learner
+
 __all__ = ["Agent", "Batch"]
+Loss = Callable[[Tensor, Tensor, Batch], dict[str, Tensor]]
+
+
+@dataclass
+class Progress:
+    """What came before the batch of this update, over all resumes."""
+
+    env_steps: int = 0
+    updates: int = 0
 
 
 class Agent:
     """An algorithm: a `Config` and a `loss`, and an `update` if it needs more than plain passes.
 
     A batch holds B unrolls of T steps: `obs` `[B, T, H, W, C]`; `actions`, `rewards`, `dones`,
-    `levels` and `values` `[B, T]`; `logits` `[B, T, A]`; and `last_obs` and `last_value` `[B, ...]`,
+    `levels`, `games` and `values` `[B, T]`; `logits` `[B, T, A]`; and `last_obs` and `last_value` `[B, ...]`,
     which follow each unroll. Its logits and values are those of the policy that acted.
 
-    Checkpoints hold `state`, and every attribute that is a module, a parameter or an optimiser.
+    Checkpoints hold `state`, and every attribute that is a parameter or has a `state_dict`.
     """
 
     Config: ClassVar[type[Config]] = Config
     # Keys under `config:` that cannot matter to this agent. They are dropped, with a notice.
     ignored_keys: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, config: Any, fitter: Fitter, *_: Any, **__: Any) -> None:
+    def __init__(self, config: Any, learner: "Learner", *_: Any, **__: Any) -> None:
         self.config = config
-        self.model, self.device = fitter.network.model, fitter.device
-        self.num_actions = int(fitter.network.spaces[1].n)
+        self.model, self.device = learner.network.model, learner.device
+        self.num_actions = int(learner.network.spaces[1].n)
         self.entropy_coeff: float = config.entropy_coeff  # follows its schedule
+        self.progress = learner.progress
         self.lag = 0  # updates between the policy that sampled this batch and the current one
         self.state: dict[str, Tensor] = {}  # the agent's own tensors
         self.scored_model: nn.Module | None = None  # a copy of the model, to be scored in its place
         self.level_weights: Tensor | None = None  # how likely each training level is to be played next
-        self._fitter = fitter
-        self._rooms: Batch = {}  # the whole of each tensor that `remember` fills
+        self._learner = learner
+        self._remembered = Buffers(self.device)
 
     # What an agent overrides.
 
@@ -75,24 +90,29 @@ class Agent:
         epochs: int | None = None,
         augmented: bool = True,
         optimizer: Optimizer | None = None,
-    ) -> None:
-        """Makes passes over `data` in minibatches of shuffled rows: unrolls, or single steps."""
-        self._fitter.fit(data, loss, epochs or self.config.num_sgd_iter, augmented, optimizer)
+        *,
+        lr: Tensor | float | None = None,
+        after_step: Callable[[], object] | None = None,
+    ) -> Batch:
+        """Makes passes over `data` in minibatches of shuffled rows, and returns the mean of each term."""
+        epochs = self.config.num_sgd_iter if epochs is None else epochs
+        return self._learner.fit(data, loss, epochs, augmented, optimizer, lr, after_step)
 
     def forward(self, data: Tensor | Batch, model: nn.Module | None = None) -> Batch:
         """A model's named outputs for frames or a batch, with gradients unless under `torch.no_grad()`."""
-        network, rows = self._fitter.network_of(model), {"obs": data} if isinstance(data, Tensor) else data
+        network, rows = self._learner.network_of(model), {"obs": data} if isinstance(data, Tensor) else data
         return network(rows, training=True) if torch.is_grad_enabled() else network.infer(rows)
 
     def evaluate(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The current logits and values for `[N, H, W, C]` frames, without gradients."""
-        outputs = self._fitter.infer(obs)
+        outputs = self._learner.infer(obs)
         return outputs["logits"], outputs["values"]
 
     def reevaluate(self, batch: Batch, model: nn.Module | None = None) -> Batch:
         """A model's current `logits`, `values` and `last_value` for a batch, without gradients."""
-        network, last = self._fitter.network_of(model), {"obs": batch["last_obs"]}
-        outputs = network.infer({key: batch[key] for key in ("obs", *contract.PAST) if key in batch})
+        network, last = self._learner.network_of(model), {"obs": batch["last_obs"]}
+        rows = {key: batch[key] for key in ("obs", *contract.PAST) if key in batch}
+        outputs = network.infer(rows, ("logits", "values", "memory"))
         if network.memory_size is not None:
             ended = batch["dones"][:, -1:]
             last |= {"memory": outputs["memory"], "starts": ended, "prev_rewards": batch["last_reward"]}
@@ -102,46 +122,41 @@ class Agent:
 
     def new_model(self) -> nn.Module:
         """Another model like the experiment's, with new weights."""
-        return contract.build_model(self.config.model, self._fitter.network.spaces, self.device)
+        return contract.build_model(self.config.model, self._learner.network.spaces, self.device)
 
     def new_optimizer(self, model: nn.Module, *others: nn.Module) -> Optimizer:
         """An optimiser with the experiment's settings. With it, `fit` runs `model`, and trains them all."""
-        return self._fitter.new_optimizer(model, *others)
+        return self._learner.new_optimizer(model, *others)
 
     def augmented(self, frames: Tensor) -> Tensor:
         """The frames, changed at random as the experiment's `augment` says."""
-        return self._fitter.augment(frames)
+        return self._learner.augment(frames)
 
     def remember(self, rows: Batch, capacity: int) -> Batch:
-        """Adds rows to a buffer in `state`, over the oldest once it is full. Returns all that it holds.
+        """Adds rows to the buffer with their keys, over the oldest once it is full, and returns it whole.
 
-        `state["filled"]` counts the rows added: set it to 0 to start again. The buffer is on the GPU
-        if it fits there, and `fit` and `forward` take it from either place.
+        `state["filled"]` counts the rows added to the first buffer: set it to 0 to start again. A buffer
+        is on the GPU if it fits there, and `fit` and `forward` take it from either place.
         """
-        count, filled = len(next(iter(rows.values()))), int(self.state.get("filled", 0))
-        if count > capacity:
-            raise ValueError(f"remember() got {count} rows for a capacity of {capacity}. Raise the capacity.")
-        start = filled % capacity
-        fitting = min(count, capacity - start)
-        for key, tensor in rows.items():
-            room = self._room_for(key, tensor, capacity)
-            room[start : start + fitting] = tensor[:fitting].detach()
-            room[: count - fitting] = tensor[fitting:].detach()
-            self.state[key] = room[: filled + count]  # so a checkpoint holds no empty rows
-        self.state["filled"] = torch.tensor(filled + count)
-        return {key: self.state[key] for key in rows}
+        return self._remembered.add(self.state, rows, capacity)
+
+    def moments(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance over the whole batch, also if several learners share it."""
+        if self._learner.in_loss:
+            raise Failed(
+                "standardized() and moments() need the whole batch, and a loss sees a chunk. "
+                "Call them in update()."
+            )
+        return averaging.moments(values, self._learner.network.compute.learners)
 
     def standardized(self, values: Tensor) -> Tensor:
-        """With a mean of 0 and a deviation of 1 over the whole batch, also if several learners share it."""
-        if self._fitter.in_loss:
-            raise Failed(
-                "standardized() needs the whole batch, and a loss sees a chunk. Call it in update()."
-            )
-        return averaging.standardized(values, self._fitter.network.compute.learners)
+        """With a mean of 0 and a deviation of 1 over the whole batch."""
+        mean, variance = Agent.moments(self, values)  # an agent may have `moments` of its own
+        return (values - mean) / (variance.sqrt() + 1e-8)
 
     def log_metric(self, name: str, value: Tensor | float) -> None:
         """Logs the mean of all that one update gives under this name, as learner/NAME."""
-        self._fitter.add_metric(name, value)
+        self._learner.add_metric(name, value)
 
     def vtrace(self, logits: Tensor, values: Tensor, batch: Batch, **clips: float) -> tuple[Tensor, Tensor]:
         """Value targets and advantages. With the batch's own logits and values, this is GAE."""
@@ -149,31 +164,8 @@ class Agent:
         log_rhos = self.log_prob(logits, actions) - self.log_prob(batch["logits"], actions)
         discounts = self.config.gamma * ~batch["dones"]
         rewards, last_value = batch["rewards"], batch["last_value"]
-        return vtrace(log_rhos, rewards, discounts, values, last_value, self.config.lambda_, **clips)
+        return losses.vtrace(log_rhos, rewards, discounts, values, last_value, self.config.lambda_, **clips)
 
-    @staticmethod
-    def log_prob(logits: Tensor, actions: Tensor) -> Tensor:
-        return logits.log_softmax(-1).gather(-1, actions[..., None]).squeeze(-1)
-
-    @staticmethod
-    def entropy(logits: Tensor) -> Tensor:
-        log_probs = _finite_log_probs(logits)
-        return -(log_probs.exp() * log_probs).sum(-1)
-
-    @staticmethod
-    def kl_divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
-        log_probs = _finite_log_probs(logits)
-        return (log_probs.exp() * (log_probs - _finite_log_probs(other_logits))).sum(-1)
-
-    def _room_for(self, key: str, like: Tensor, capacity: int) -> Tensor:
-        held, room = self.state.get(key), self._rooms.get(key)
-        if room is None or (held is not None and not room[: len(held)].is_set_to(held)):  # new, or resumed
-            place = roomy_device(like[0].nbytes * capacity, self.device)
-            room = self._rooms[key] = torch.empty(capacity, *like.shape[1:], dtype=like.dtype, device=place)
-            if held is not None:
-                room[: len(held)] = held
-        return room
-
-
-def _finite_log_probs(logits: Tensor) -> Tensor:
-    return logits.log_softmax(-1).clamp(min=-1e4)  # a masked action has a logit of -inf
+    log_prob = staticmethod(losses.log_prob)
+    entropy = staticmethod(losses.entropy)
+    kl_divergence = staticmethod(losses.kl_divergence)

@@ -28,10 +28,10 @@ def average(tensors: Sequence[Tensor], learners: int) -> None:
     )
 
 
-def standardized(values: Tensor, learners: int) -> Tensor:
-    """With a mean of 0 and a deviation of 1 over all the learners' values."""
+def moments(values: Tensor, learners: int) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of all the learners' values."""
     mean = values.mean()
     average([mean], learners)
     variance = (values - mean).square().mean()
     average([variance], learners)
-    return (values - mean) / (variance.sqrt() + 1e-8)
+    return mean, variance

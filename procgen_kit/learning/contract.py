@@ -43,7 +43,9 @@ def call(model: Any, inputs: Batch) -> Batch:
     if isinstance(outputs, dict):
         return outputs
     is_pair = isinstance(outputs, tuple | list) and len(outputs) == 2
-    return {"logits": outputs[0], "values": outputs[1]} if is_pair else {"no pair and no dict": outputs}
+    if not is_pair:
+        return {"no pair and no dict": outputs}
+    return {"logits": outputs[0], "values": outputs[1], **getattr(outputs, "named", {})}
 
 
 def no_past(count: int, size: int, device: torch.device) -> Batch:
@@ -95,13 +97,14 @@ def is_pure(model: nn.Module, inputs: Batch) -> bool:
     return all(map(torch.equal, before, [torch.get_rng_state(), *trial.buffers()]))
 
 
-def head_parameters(model: nn.Module, inputs: Batch) -> set[Tensor]:
+def head_parameters(model: nn.Module, inputs: Batch, only: str | None = None) -> set[Tensor]:
     """The weights of the output layers: those that an output reaches through no other weight matrix."""
     with torch.enable_grad(), _layer_outputs(model.eval()) as layers:
         outputs = call(model, inputs)
     matrices = {node: layer for layer, _, node in layers if any(p.dim() > 1 for p in layer.parameters())}
     heads: set[Any] = set()
-    for node in autograd_nodes((v for k, v in outputs.items() if k != "memory"), stop=matrices):
+    names = [only] if only else outputs.keys() - {"memory", *getattr(model, "inner_outputs", ())}
+    for node in autograd_nodes((outputs[name] for name in names), stop=matrices):
         heads.update(matrices[node].parameters() if node in matrices else [getattr(node, "variable", None)])
     return heads
 

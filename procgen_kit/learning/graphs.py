@@ -1,41 +1,36 @@
 """CUDA graphs: a function's kernels are recorded once, and then launched with one call.
 
 A function first runs eagerly a few times, on real data. That warms up cuDNN and the compiler, and
-shows whether it can be recorded. Recording runs no kernel, so it moves no weight and no statistic.
+shows whether it can be recorded. Its first replay is then compared with an eager pass.
 """
 
 import logging
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
 
-from procgen_kit.learning.contract import autograd_nodes
+from procgen_kit.learning.joining import Reach, joined, reach_of
 from procgen_kit.learning.tensors import Batch
+from procgen_kit.learning.tracing import Bindings, Trace
 
 log = logging.getLogger(__name__)
 Function = Callable[[Batch], Batch]
 TRACED_CALLS, EAGER_CALLS = 2, 3
 MAX_GRAPHS = 24  # each holds its activations, so ever new shapes must not fill the GPU
-
-
-def record(work: Callable[[], Any], after: Any = None) -> tuple[Any, Any]:
-    """A graph with `replay()`, and the tensors that each replay fills. It shares memory with `after`."""
-    graph, pool = torch.cuda.CUDAGraph(), after.pool() if after else None
-    # Only this thread's calls are checked, so that acting and learning can go on beside each other.
-    with torch.cuda.graph(graph, pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
-        return graph, work()
+TOLERANCE = 0.02  # of a result's norm: kernels add in any order, and in 16 bits
 
 
 @dataclass
 class _Entry:
+    bindings: Bindings
     calls: int = 0
-    trace: list[Any] | None = None
+    trace: Trace | None = None
+    reach: Reach = field(default_factory=dict)
     captured: "_Captured | None" = None
     refused: bool = False
 
@@ -46,106 +41,115 @@ class Graphs:
 
     enabled: bool = False
     entries: dict[Hashable, _Entry] = field(default_factory=dict)
+    # Dropping one graph frees the cuBLAS workspace that its stream's others use, so all live until `close`.
+    recorded: list[Any] = field(default_factory=list)
     # torch lets no thread replay a graph while another records one.
     lock: Any = field(default_factory=threading.Lock)
     local: threading.local = field(default_factory=threading.local)
-    told: bool = False
+    notice: str | None = None
 
     @property
     def tracing(self) -> bool:
         return getattr(self.local, "tracing", False)
 
     def run(
-        self, key: Hashable, function: Function, inputs: Batch, parameters: Sequence[Tensor] = ()
+        self,
+        key: Hashable,
+        function: Function,
+        inputs: Batch,
+        module: nn.Module,
+        learnt: Sequence[Tensor] = (),
     ) -> Batch:
-        """`function(inputs)`, with gradients for `parameters`. One `key` always means the same work."""
+        """`function(inputs)`, with gradients for `learnt`. A `key` always means the same work."""
         if not self.enabled:
             return function(inputs)
-        shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items())
-        entry = self.entries.setdefault((key, shapes), _Entry())
+        key = (key, *((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items()))
+        entry = self.entries.get(key) or self.entries.setdefault(key, _Entry(Bindings(module.modules())))
         entry.calls += 1
+        if not entry.refused:
+            self._refuse(entry, entry.bindings.change())
         if entry.calls <= TRACED_CALLS and not entry.refused:
-            return self._trace(entry, function, inputs)
+            return self._trace(entry, function, inputs, learnt)
         if entry.calls == EAGER_CALLS + 1 and not entry.refused:
-            self._capture(entry, function, inputs, parameters)
+            self._refuse(entry, self._capture(entry, function, inputs, learnt))
         return entry.captured(inputs) if entry.captured else function(inputs)
 
-    def _trace(self, entry: _Entry, function: Function, inputs: Batch) -> Batch:
+    def record(self, work: Callable[[], Any], after: Any = None) -> tuple[Any, Any]:
+        """A graph, and the tensors that each replay fills. It shares memory with `after`. No kernel runs."""
+        self.recorded.append(graph := torch.cuda.CUDAGraph())
+        # Only this thread's calls are checked, so that acting and learning can go on beside each other.
+        options = {"stream": torch.cuda.current_stream(), "capture_error_mode": "thread_local"}
+        with self.lock, torch.cuda.graph(graph, after.pool() if after else None, **options):  # type: ignore[arg-type]
+            return graph, work()
+
+    def close(self) -> None:
+        """Frees the graphs now. The garbage collector might do so in the middle of the next run."""
+        self.enabled = False
+        while self.recorded:
+            self.recorded.pop().reset()
+        self.entries.clear()
+
+    def _trace(self, entry: _Entry, function: Function, inputs: Batch, learnt: Sequence[Tensor]) -> Batch:
         self.local.tracing = True
         try:
-            with _Trace() as trace:
+            with Trace(inputs) as trace:
                 outputs = function(inputs)
+                entry.reach = reach_of(outputs)
+                _gradients(outputs, _ones(outputs, entry.reach), learnt, retain_graph=True)
         finally:
             self.local.tracing = False
-        if trace.obstacle:
-            self._refuse(entry, trace.obstacle)
-        elif entry.trace not in (None, trace.calls):
-            self._refuse(entry, "Python decides its operations or their numbers anew in each call")
-        entry.trace = trace.calls
+        self._refuse(
+            entry, trace.obstacle or entry.bindings.change() or trace.difference(entry.trace or trace)
+        )
+        entry.trace = trace
         return outputs
 
     def _capture(
-        self, entry: _Entry, function: Function, inputs: Batch, parameters: Sequence[Tensor]
-    ) -> None:
+        self, entry: _Entry, function: Function, inputs: Batch, learnt: Sequence[Tensor]
+    ) -> str | None:
+        """Says why, if the function is to go on without a graph."""
         if sum(each.captured is not None for each in list(self.entries.values())) >= MAX_GRAPHS:
-            return self._refuse(entry, f"it is called with more than {MAX_GRAPHS} shapes")
+            return f"it is called with more than {MAX_GRAPHS} shapes"
+        assert entry.trace
         try:
-            with self.lock:
-                entry.captured = _Captured(function, inputs, parameters, self.lock)
+            captured, cause = _Captured(self, function, inputs, learnt, entry.reach), entry.bindings.change()
         except RuntimeError as error:
-            self._refuse(entry, str(error).partition("\n")[0])
+            cause = str(error).partition("\n")[0]
+            with suppress(RuntimeError):  # only a capture that ends well takes the generator out of its mode
+                self.record(next(iter(inputs.values())).clone)
+        if cause:
+            entry.bindings.restore()  # what a capture binds was never filled
+            return cause
+        if not entry.trace.is_random and not captured.agrees_with(function, list(entry.trace.outer.values())):
+            self.enabled = False
+            return "its first replay differed from an eager pass"
+        entry.captured = captured
+        return None
 
-    def _refuse(self, entry: _Entry, reason: str) -> None:
-        if not self.told:
-            log.info("The model runs without a CUDA graph, which is slower: %s.", reason.rstrip("."))
-        entry.refused = self.told = True
-
-
-class _Trace(TorchDispatchMode):
-    """Notes each operation with its Python arguments, and the first that a graph cannot hold."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[Any] = []
-        self.obstacle: str | None = None
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        given = tree_leaves((args, kwargs))
-        self.calls.append((func, [repr(each) for each in given if not isinstance(each, Tensor)]))
-        tensors = [each for each in (*given, *tree_leaves(result)) if isinstance(each, Tensor)]
-        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
-        if func is torch.ops.aten.index.Tensor:  # only a mask makes the size of its result vary
-            reads = (
-                reads if any(index is not None and index.dtype == torch.bool for index in args[1]) else set()
-            )
-        if func is torch.ops.aten._to_copy.default and args[0].device != result.device:
-            self.obstacle = self.obstacle or f"it copies a tensor from {args[0].device} to {result.device}"
-        elif func is torch.ops.aten.lift_fresh.default or len({t.device for t in tensors if t.dim()}) > 1:
-            self.obstacle = self.obstacle or "it takes numbers from the host, as torch.tensor(...) does"
-        elif reads:
-            self.obstacle = self.obstacle or f"it reads a tensor's values on the host ({func})"
-        return result
+    def _refuse(self, entry: _Entry, reason: str | None) -> None:
+        if reason:
+            entry.refused, entry.captured = True, None
+        if reason and not self.notice:
+            self.notice = f"The model runs without a CUDA graph, which is slower: {reason.rstrip('.')}."
+            log.info("%s", self.notice)
 
 
 class _Captured:
-    """One graph for a function, and one for its gradients if it has parameters."""
+    """One graph for a function, and one for its gradients if it has any."""
 
-    def __init__(self, function: Function, inputs: Batch, parameters: Sequence[Tensor], lock: Any) -> None:
-        self.parameters, self.lock = parameters, lock
+    def __init__(
+        self, graphs: Graphs, function: Function, inputs: Batch, learnt: Sequence[Tensor], reach: Reach
+    ) -> None:
+        self.lock, self.learnt, self.reach = graphs.lock, learnt, reach
         self.inputs = {name: tensor.clone() for name, tensor in inputs.items()}
-        self.forward, outputs = record(lambda: function(self.inputs))
-        self.outputs = {name: output.detach() for name, output in outputs.items()}
-        live = {name: output for name, output in outputs.items() if output.requires_grad}
-        self.given = {name: torch.zeros_like(output) for name, output in live.items()}
-        self.reaches = {
-            name: {getattr(node, "variable", None) for node in autograd_nodes([output])}
-            for name, output in live.items()
-        }
-        if live:
-            arguments = (list(live.values()), parameters, list(self.given.values()))
-            self.backward, self.gradients = record(
-                lambda: torch.autograd.grad(*arguments, allow_unused=True), self.forward
+        self.forward, outputs = graphs.record(lambda: function(self.inputs))
+        self.outputs, self.given = (
+            {name: each.detach() for name, each in outputs.items()},
+            _ones(outputs, reach),
+        )
+        if reach:
+            self.backward, self.gradients = graphs.record(
+                lambda: _gradients(outputs, self.given, learnt), self.forward
             )
 
     def __call__(self, inputs: Batch) -> Batch:
@@ -153,32 +157,42 @@ class _Captured:
             self.inputs[name].copy_(tensor)
         with self.lock:
             self.forward.replay()
-        outputs = {name: output.clone() for name, output in self.outputs.items() if name not in self.given}
-        if self.given:
-            outputs.update(zip(self.given, _Replayed.apply(self, *self.parameters), strict=True))
-        return outputs
+        outputs = {name: each if name in self.reach else each.clone() for name, each in self.outputs.items()}
+        return joined(outputs, self.reach, self.learnt, self._differentiate)
+
+    def agrees_with(self, function: Function, outer: list[Any]) -> bool:
+        """Runs both from the same `outer` memory, such as the weights, and leaves that as it was."""
+        before, results = [memory.clone() for memory in outer], []
+        for run in (function, self):
+            outputs = run(self.inputs)
+            found = [*outputs.values(), *_gradients(outputs, _ones(outputs, self.reach), self.learnt)]
+            results.append(
+                [
+                    each.detach().to(torch.float32, copy=True).nan_to_num(0, 0, 0)
+                    for each in found
+                    if each is not None
+                ]
+            )
+            for memory, content in zip(outer, before, strict=True):
+                memory.copy_(content)
+        return all((a - b).norm() <= TOLERANCE * a.norm() + 1e-6 for a, b in zip(*results, strict=True))
+
+    def _differentiate(self, used: Batch) -> list[Tensor | None]:
+        for name, given in self.given.items():
+            given.copy_(used[name]) if name in used else given.zero_()
+        with self.lock:
+            self.backward.replay()
+        return [each if each is None else each.detach() for each in self.gradients]
 
 
-class _Replayed(torch.autograd.Function):
-    """Joins a captured pass to the ordinary Python loss that follows it."""
+def _ones(outputs: Batch, reach: Reach) -> Batch:
+    return {name: torch.ones_like(outputs[name]) for name in reach}
 
-    @staticmethod
-    def forward(ctx: Any, captured: _Captured, *parameters: Tensor) -> tuple[Tensor, ...]:
-        ctx.captured = captured
-        ctx.set_materialize_grads(False)
-        return tuple(captured.outputs[name].clone() for name in captured.given)
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        captured, reached = ctx.captured, set()
-        for (name, given), gradient in zip(captured.given.items(), gradients, strict=True):
-            if gradient is None:
-                given.zero_()
-            else:
-                given.copy_(gradient)
-                reached |= captured.reaches[name]
-        with captured.lock:
-            captured.backward.replay()
-        # As without a graph, a weight that the loss does not use gets no gradient, and so no step.
-        pairs = zip(captured.parameters, captured.gradients, strict=True)
-        return None, *(gradient.detach() if parameter in reached else None for parameter, gradient in pairs)
+def _gradients(
+    outputs: Batch, given: Batch, learnt: Sequence[Tensor], **options: bool
+) -> Sequence[Tensor | None]:
+    if not given:
+        return ()
+    live = [outputs[name] for name in given]
+    return torch.autograd.grad(live, learnt, list(given.values()), allow_unused=True, **options)

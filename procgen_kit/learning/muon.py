@@ -9,6 +9,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from procgen_kit.system.threads import Threads
+
 MOMENTUM = 0.9
 MIN_OUTPUTS = 16  # a narrower layer has too few directions to even out
 ADAM_STEP_SIZE = 0.2  # the root mean square of a typical Adam step, so that `lr` means much the same
@@ -21,6 +23,7 @@ def muon_step(
     lr: Tensor,
     decay: float,
     ok: Tensor,
+    lanes: Threads,
 ) -> None:
     """Matrices of one shape move in one batch. Nothing moves unless `ok`, which stays on the device."""
     by_shape = defaultdict(list)
@@ -28,13 +31,17 @@ def muon_step(
         by_shape[weight.shape].append(index)
     lr, blend = lr * ok, (1 - MOMENTUM) * ok
     changes: dict[int, Tensor] = {}
-    for shape, group in by_shape.items():
+
+    def find_changes(shape: torch.Size) -> None:
+        group = by_shape[shape]
         gradient = torch.stack([gradients[index] for index in group]).nan_to_num_(0, 0, 0)
         momentum = torch.stack([momenta[index] for index in group]).lerp_(gradient, blend.to(gradient.dtype))
         torch._foreach_copy_([momenta[index] for index in group], momentum.unbind())
         direction = orthogonalize(gradient.lerp_(momentum, MOMENTUM).flatten(2))
         change = direction * (lr * (ADAM_STEP_SIZE * max(direction.shape[1:]) ** 0.5))
         changes.update(zip(group, change.reshape(-1, *shape).unbind(), strict=True))
+
+    list(lanes.map(find_changes, sorted(by_shape, key=lambda shape: -shape.numel() * len(by_shape[shape]))))
     if decay:
         torch._foreach_mul_(weights, 1 - lr * decay)
     torch._foreach_sub_(weights, [changes[index] for index in range(len(weights))])

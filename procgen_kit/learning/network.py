@@ -5,9 +5,11 @@ import logging
 import math
 import threading
 from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +17,8 @@ from torch import Tensor, nn
 
 from procgen_kit.learning import contract
 from procgen_kit.learning.graphs import Graphs
+from procgen_kit.learning.joining import Reach, joined, reach_of
+from procgen_kit.learning.onednn import OneDnnLayout
 from procgen_kit.learning.tensors import CPU, Batch, to_device, to_tensor, use_threads
 from procgen_kit.system.threads import Pulse, Threads
 
@@ -41,6 +45,14 @@ class Compute:
     chunk_size: int | None = None
     learners: int = 1  # processes that share each batch, and average their gradients
     lanes: Threads = field(default_factory=lambda: Threads(0, Pulse()))
+    onednn: bool = False  # a CPU may keep feature maps in oneDNN's layout
+    may_widen: bool = False  # a model that fails in 16 bits may run in float32
+    widened: bool = False  # one does, and the user has been told
+
+
+class _Way(NamedTuple):
+    precision: str
+    onednn: bool
 
 
 class Network:
@@ -50,7 +62,21 @@ class Network:
         self.model, self.spaces, self.compute = model, spaces, compute
         self.memory_size = contract.memory_size(model)
         self._compiled: Any = torch.compile(model, dynamic=False) if compute.compiled else None
+        self._layers = list(model.modules())
+        self._reach: Reach | None = None
         self._lane = threading.local()
+        precisions = dict.fromkeys([compute.precision, *["float32"] * compute.may_widen])
+        layouts = [True, False] if compute.onednn and not compute.compiled else [False]
+        self._ways = [
+            _Way(precision, layout) for precision in precisions for layout in layouts
+        ]  # the fastest first
+        if len(self._ways) > 1:
+            with suppress(Exception):  # a fault of the model's own shows in its first real pass
+                self._first_that_works(self._rehearse)
+
+    @property
+    def precision(self) -> str:
+        return self._ways[0].precision
 
     @classmethod
     def checked(
@@ -97,20 +123,25 @@ class Network:
         inputs = {key: to_device(tensor, compute.device) for key, tensor in inputs.items()}
         run = partial(self._pass, training=training)
         if graphed and compute.graphs.enabled:
-            learnt = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-            outputs = compute.graphs.run((self, *map(id, learnt)), run, inputs, learnt)
+            learnt = self._learnt()
+            outputs = compute.graphs.run((self, *map(id, learnt)), run, inputs, self.model, learnt)
         else:
             outputs = run(inputs)
         if len(steps) == 1:
             return outputs
         return {k: v if k == "memory" else v.unflatten(0, steps) for k, v in outputs.items()}
 
-    def infer(self, data: Batch) -> Batch:
-        """The outputs for any number of rows, without gradients."""
+    def infer(self, data: Batch, names: Collection[str] | None = None) -> Batch:
+        """The outputs for any number of rows, without gradients. With `names`, others may be left out."""
+
+        def infer(rows: slice) -> Batch:
+            outputs = self({key: tensor[rows] for key, tensor in data.items()})
+            return {name: output for name, output in outputs.items() if names is None or name in names}
+
         chunks = self.chunks(data, MIN_FRAMES_PER_LANE)
         if len(chunks) == 1:
             return self(data)
-        parts = list(self.compute.lanes.map(lambda rows: self({k: v[rows] for k, v in data.items()}), chunks))
+        parts = list(self.compute.lanes.map(infer, chunks))
         return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
     def get_weights(self) -> Weights:
@@ -133,30 +164,88 @@ class Network:
             torch._foreach_copy_(group, given[dtype])
 
     def _pass(self, inputs: Batch, training: bool) -> Batch:
-        model, compute = self._model_of_this_thread(), self.compute
+        model = self.model_of_this_thread()
         if model.training != training:
             model.train(training)
-        mixed = compute.precision != "float32"
-        dtype = getattr(torch, compute.precision) if mixed else None
-        # Autocast's cache of cast weights would go stale in a graph.
-        with torch.set_grad_enabled(training), torch.autocast(compute.device.type, dtype, mixed, False):
-            compiles = training and self._compiled is not None and not compute.graphs.tracing
-            outputs = self._call_compiled(inputs) if compiles else contract.call(model, inputs)
-            outputs = {k: v.float() if v.is_floating_point() else v for k, v in outputs.items()}
+        with torch.set_grad_enabled(training):
+            compiles = training and self._compiled is not None and not inputs["obs"].requires_grad
+            call = self._call_compiled if compiles else partial(contract.call, model)
+            outputs = self._first_that_works(lambda way: self._call(call, inputs, way)[0])
         if "values" not in outputs:
             outputs["values"] = outputs["logits"].new_zeros(len(outputs["logits"]))
         return outputs if training else {k: v.detach() if v.requires_grad else v for k, v in outputs.items()}
 
+    def _call(
+        self, call: Callable[[Batch], Batch], inputs: Batch, way: _Way
+    ) -> tuple[Batch, OneDnnLayout | None]:
+        if way.onednn and any(layer._forward_hooks or layer._forward_pre_hooks for layer in self._layers):
+            raise RuntimeError("a hook might keep a tensor that nothing else can read")
+        mixed, layout = way.precision != "float32", OneDnnLayout() if way.onednn else None
+        dtype = getattr(torch, way.precision) if mixed else None
+        # Autocast's cache of cast weights would go stale in a graph.
+        with torch.autocast(self.compute.device.type, dtype, mixed, False), layout or nullcontext():
+            outputs = call(inputs)
+        outputs = layout.finish(outputs) if layout else outputs
+        return {k: v.float() if v.is_floating_point() else v for k, v in outputs.items()}, layout
+
+    def _first_that_works(self, work: Callable[[_Way], Any]) -> Any:
+        """Gives up a faster way to run the model only if a slower one succeeds where it failed."""
+        ways, cause = self._ways, ""
+        for index, way in enumerate(ways):
+            try:
+                result = work(way)
+            except Exception as error:
+                if way == ways[-1]:
+                    raise
+                cause = cause if way.onednn else str(error).strip().partition("\n")[0]
+                continue
+            if way.precision != self.precision and not self.compute.widened:
+                self.compute.widened = True
+                log.info("The model cannot run in %s, so it runs in float32: %s", self.precision, cause)
+            if index:
+                self._ways = ways[index:]
+            return result
+
+    def _rehearse(self, way: _Way) -> None:
+        """Forward and backward, in the mode that changes no statistic."""
+        inputs = contract.example_inputs(self.model, self.spaces, self.compute.device)
+        with torch.enable_grad():
+            outputs, layout = self._call(partial(contract.call, self.model.eval()), inputs, way)
+            if live := [output.sum() for output in outputs.values() if output.requires_grad]:
+                torch.autograd.grad(live, self._learnt(), allow_unused=True)
+        kept = [
+            value for layer in self._layers for value in vars(layer).values() if isinstance(value, Tensor)
+        ]
+        if layout and (not layout.pays or any(tensor.is_mkldnn for tensor in kept)):
+            raise RuntimeError("oneDNN's layout would be slower, or would get out of the model")
+
+    def _learnt(self) -> list[Tensor]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
     def _call_compiled(self, inputs: Batch) -> Batch:
+        if self._reach is None or self.compute.graphs.tracing:
+            self._reach = reach_of(outputs := contract.call(self.model, inputs))
+            return outputs
+        from torch._functorch import config
+
         try:
-            return contract.call(self._compiled, inputs)
+            # By default, the backward pass of float32 heads would be compiled under autocast.
+            with config.patch(backward_pass_autocast="off"):
+                outputs, learnt = contract.call(self._compiled, inputs), self._learnt()
         except torch._dynamo.exc.TorchDynamoException as error:
             outputs = contract.call(self.model, inputs)  # a fault of the model's own is raised from here
             log.info("The model runs without torch.compile: %s", str(error).strip().partition("\n")[0])
             self._compiled = None
             return outputs
 
-    def _model_of_this_thread(self) -> nn.Module:
+        def backward(used: Batch) -> tuple[Tensor, ...]:
+            return torch.autograd.grad(
+                [outputs[name] for name in used], learnt, list(used.values()), allow_unused=True
+            )
+
+        return joined(outputs, self._reach, learnt, backward)
+
+    def model_of_this_thread(self) -> nn.Module:
         """A lane has its own copy of the module objects, and all share the parameters."""
         if not self.compute.lanes.inside:
             return self.model

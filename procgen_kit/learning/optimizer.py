@@ -1,7 +1,8 @@
 """One optimiser step: clip the gradient, then Adam or Muon. The host never waits for its result."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -24,6 +25,11 @@ class Optimizer:
     def __init__(self, network: Network, others: Sequence[nn.Module], config: Config) -> None:
         self.network, self.config = network, config
         device, modules = network.compute.device, nn.ModuleList([network.model, *others])
+        self.modules, self.others = modules, list(nn.ModuleList(others).modules())
+        # Lanes share the other modules, so these must keep no statistics and draw no random numbers.
+        self.suits_lanes = not any(
+            any(True for _ in each.buffers()) or "Dropout" in type(each).__name__ for each in self.others
+        )
         self.parameters: list[Tensor] = [p for p in modules.parameters() if p.requires_grad]
         self.gradients = [torch.zeros_like(parameter) for parameter in self.parameters]
         self.lr = torch.tensor(float(config.lr), device=device)
@@ -40,6 +46,20 @@ class Optimizer:
             for p in self.parameters
         ]
         self._used: set[int] = set()
+
+    @contextmanager
+    def training(self, lr: Tensor | float | None) -> Iterator[None]:
+        """For one `fit`, at its own rate if it has one. `network` sets the model's mode for each pass."""
+        modes, scheduled = [module.training for module in self.others], self.lr.clone()
+        if lr is not None:
+            self.lr.copy_(torch.as_tensor(lr).detach())
+        self.others[0].train()
+        try:
+            yield
+        finally:
+            self.lr.copy_(scheduled)
+            for module, mode in zip(self.others, modes, strict=True):
+                module.training = mode
 
     def differentiate(self, loss: Tensor) -> Sequence[Tensor | None]:
         scaled = loss if self.scale is None else loss * self.scale
@@ -67,7 +87,8 @@ class Optimizer:
         # With the loss, so that one learner's non-finite loss holds back every learner's step.
         loss = loss.clone()
         average([loss, *(self.gradients[index] for index in used)], self.network.compute.learners)
-        return self.network.compute.graphs.run((self, used), partial(self._step, used), {"loss": loss})
+        work = partial(self._step, used)
+        return self.network.compute.graphs.run((self, used), work, {"loss": loss}, self.modules)
 
     def state_dict(self) -> Batch:
         state = {f"{index}.{name}": v for index, entry in enumerate(self.state) for name, v in entry.items()}
@@ -97,7 +118,8 @@ class Optimizer:
 
         if matrices := [index for index in used if "momentum" in self.state[index]]:
             weights, gradients, momenta = columns(matrices, "momentum")
-            muon.muon_step(weights, gradients, momenta, self.lr, config.weight_decay, ok)
+            lanes = self.network.compute.lanes
+            muon.muon_step(weights, gradients, momenta, self.lr, config.weight_decay, ok, lanes)
         rest = [index for index in used if index not in matrices]
         weights, gradients, means, squares, steps = columns(rest, "exp_avg", "exp_avg_sq", "step")
         adam(
@@ -105,7 +127,7 @@ class Optimizer:
             lr=self.lr,
             beta1=0.9,
             beta2=0.999,
-            eps=1e-8 if config.optimizer == "muon" else 1e-5,
+            eps=config.adam_epsilon or (1e-8 if config.optimizer == "muon" else 1e-5),
             weight_decay=config.weight_decay,
             decoupled_weight_decay=True,
             found_inf=(~ok).float(),

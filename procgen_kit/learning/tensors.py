@@ -1,7 +1,8 @@
 """The one place where arrays become tensors, and where tensors are put on a device."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -70,3 +71,13 @@ def use_threads(count: int) -> None:
     """Sets the calling thread's own count of torch threads."""
     torch.get_num_threads()  # a thread's first use of torch would reset it
     torch.set_num_threads(count)
+
+
+@contextmanager
+def threads_at_most(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(before, count))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

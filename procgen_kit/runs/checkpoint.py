@@ -4,26 +4,28 @@ import logging
 import os
 import re
 import shutil
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces as gym_spaces
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, load_file, save_file
 
 from procgen_kit.config.schema import Experiment
-from procgen_kit.runs.folder import by_step, step_of
+from procgen_kit.learning.rewards import deviations
+from procgen_kit.runs import code
+from procgen_kit.runs.manifest import MANIFEST, MODEL, STATE, by_step, checksum, damage, step_of
 from procgen_kit.runs.progress import Counters
+from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
 from procgen_kit.system.files import read_json, sync, write_json
 
 log = logging.getLogger(__name__)
-MANIFEST, MODEL, STATE = "checkpoint.json", "model.safetensors", "training.safetensors"
 
 
 class Damaged(Refused):
@@ -31,17 +33,16 @@ class Damaged(Refused):
 
 
 class Checkpoint:
-    """A checkpoint whose files have been checked."""
+    """A checkpoint whose files have been checked. It holds its weights, as a run may prune it meanwhile."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        manifest = read_json(path / MANIFEST)
+        self.path, self.run = path, path.parent.parent if path.parent.name == "checkpoints" else path
+        manifest = self.manifest = read_json(path / MANIFEST) or {}
         try:
-            if manifest is None:
-                raise ValueError(f"{MANIFEST} is missing or unreadable")
-            for name in (MODEL, STATE):
-                if _checksum(path / name) != manifest["crc32"][name]:
-                    raise ValueError(f"{name} has the wrong checksum")
+            self.can_resume = (path / STATE).exists()
+            if fault := damage(path):
+                raise ValueError(fault)
+            self.weights = (path / MODEL).read_bytes()
             self.own_actions = manifest.get("own_actions", False)  # then playing needs the agent's code
             self.experiment = Experiment.stored(manifest["experiment"], str(path / MANIFEST))
             self.counters = Counters.of(manifest["counters"])
@@ -52,15 +53,42 @@ class Checkpoint:
                 gym_spaces.Box(low, high, shape, dtype.type),
                 gym_spaces.Discrete(manifest["actions"]),
             )
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            # What each game's rewards were divided by, which is thus the unit of the values.
+            self.reward_scales: list[float] = manifest.get("reward_scales") or self._stored_scales()
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
             raise Damaged(f"The checkpoint {path} is damaged: {error}.") from None
-        if self.own_actions:
-            self.experiment = Experiment.stored(manifest["experiment"], str(path / MANIFEST), with_agent=True)
+
+    @property
+    def targets(self) -> list[str]:
+        """The user's code that playing it needs."""
+        return self.experiment.targets(self.own_actions)
+
+    def with_code(self) -> Experiment:
+        """Finds the code that playing needs. Returns the experiment, with the keys of any such agent."""
+        code.check_playable(self.run, self.targets)
+        for target in self.targets:
+            try:
+                project.import_target(target)
+            except ModuleNotFoundError as error:
+                raise Refused(
+                    f"The policy in {self.run} needs the module {error.name}, which is not here. Run this in "
+                    "the repository that trained it, or install that module."
+                ) from None
+        return Experiment.stored(self.manifest["experiment"], str(self.path / MANIFEST), self.own_actions)
 
     def tensors(self, training: bool = True) -> "Tensors":
+        if training and not self.can_resume:
+            raise Refused(f"{self.path} has no training state to go on from. Use it as initial_weights.")
+        actions = self.experiment.game_actions(int(self.spaces[1].n))
         return Tensors(
-            self.path, load_file(self.path / MODEL), load_file(self.path / STATE) if training else {}
+            self.path, load(self.weights), load_file(self.path / STATE) if training else {}, actions
         )
+
+    def _stored_scales(self) -> list[float]:
+        if not (self.can_resume and self.experiment.config.normalize_rewards):
+            return [1.0]
+        with safe_open(self.path / STATE, "pt") as file:
+            return list(deviations(file.get_tensor("reward_sums").reshape(3, -1)).nan_to_num(1).tolist())
 
 
 @dataclass
@@ -70,6 +98,7 @@ class Tensors:
     path: Path
     model: dict[str, torch.Tensor]
     training: dict[str, torch.Tensor]
+    actions: list[int] | None  # the game's own behind each of the policy's
 
     def load_model(self, model: torch.nn.Module) -> None:
         try:
@@ -79,24 +108,6 @@ class Tensors:
                 f"The model's code no longer fits the weights in {self.path}. Restore the code, or "
                 f"train again with --fresh.\n{error}"
             ) from None
-
-    def start_model(self, model: torch.nn.Module) -> None:
-        """Makes these the initial weights of another run."""
-        saved, own = (
-            {k: list(v.shape) for k, v in each.items()} for each in (self.model, model.state_dict())
-        )
-        layers = [
-            f"  {key}: {saved.get(key, 'missing')} there, {own.get(key, 'missing')} here"
-            for key in own | saved
-            if saved.get(key) != own.get(key)
-        ]
-        if layers:
-            raise Refused(
-                f"config.initial_weights: the weights in {self.path} do not fit this model:\n"
-                + "\n".join(layers[:10])
-                + "\nUse that run's model and wrappers. With merge_actions, games have different actions."
-            )
-        model.load_state_dict(self.model)
 
 
 def write(
@@ -136,13 +147,13 @@ def write(
         "observations": observations,
         "actions": int(spaces[1].n),
         "own_actions": own_actions,
-        "crc32": {name: _checksum(path / name) for name in files},
+        "crc32": {name: checksum(path / name) for name in files},
     }
     write_json(path / MANIFEST, manifest)
 
 
-def add(folder: Path, step: int, fill: Callable[[Path], None], keep: int | None) -> Path:
-    """Adds a checkpoint that appears whole or not at all, then removes the oldest past `keep`."""
+def add(folder: Path, step: int, fill: Callable[[Path], None]) -> Path:
+    """Adds a checkpoint that appears whole or not at all."""
     partial, final = folder / ".partial", folder / f"step-{step:09d}"
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -153,20 +164,41 @@ def add(folder: Path, step: int, fill: Callable[[Path], None], keep: int | None)
             final.rename(folder / f"{final.name}.damaged-{final.stat().st_mtime_ns}")
         partial.rename(final)
         sync(folder)
-        for old in [path for path in by_step(folder) if step_of(path) <= step][keep:] if keep else []:
-            old.rename(partial)
-            shutil.rmtree(partial)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return final
 
 
-def newest(folder: Path) -> Checkpoint | None:
-    for path in by_step(folder):
+def prune(newest: Path, keep: int | None, best: Path | None) -> None:
+    """Removes the oldest past `keep`, apart from the `best`. A damaged one stays, and does not count."""
+    older = [path for path in by_step(newest.parent) if step_of(path) < step_of(newest)]
+    if keep and len(older) >= keep:
+        whole = [
+            path for path in older if _is_whole(path, *(each.stat().st_ctime_ns for each in path.iterdir()))
+        ]
+        for old in set(whole[keep - 1 :]) - {best}:
+            shutil.rmtree(old.rename(newest.with_name(".partial")))
+
+
+@lru_cache(64)
+def _is_whole(path: Path, *changed_at: int) -> bool:
+    """Cached by the times of its files, as a buffer may take gigabytes."""
+    return (path / STATE).exists() and not damage(path)
+
+
+def newest(folder: Path, to_resume: bool = False) -> Checkpoint | None:
+    listed = by_step(folder)
+    while listed:
         try:
-            return Checkpoint(path)
+            found = Checkpoint(path := listed.pop(0))
+            if found.can_resume or not (to_resume or not path.exists()):
+                return found
+            raise Damaged(f"The checkpoint {path} has no training state.")
         except Damaged as error:
-            log.warning("%s It is skipped.", error)
+            if path.exists():
+                log.warning("%s It is skipped.", error)
+            else:  # a run has pruned it, and so has a newer one
+                listed = by_step(folder)
     return None
 
 
@@ -174,6 +206,7 @@ def find(path: Path) -> Checkpoint:
     """The checkpoint at `path`, or the newest good one of the run there."""
     if path.name in (MANIFEST, MODEL, STATE):
         path = path.parent
+    path = project.find_file(path)
     if not path.is_dir():
         raise Refused(f"There is no run or checkpoint at {path}. Give a folder that `train` wrote.")
     if any((path / name).exists() for name in (MANIFEST, MODEL, STATE)):
@@ -193,11 +226,3 @@ def _apart(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         found[key] = tensor.clone() if place in seen else tensor
         seen.add(place)
     return found
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum

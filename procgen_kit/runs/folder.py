@@ -6,7 +6,8 @@ from typing import Any
 
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import Document
-from procgen_kit.config.schema import DEVICE_KEYS, LAYOUT_KEYS, Experiment, flatten
+from procgen_kit.config.schema import DEVICE_KEYS, LAYOUT_KEYS, Experiment, settings_of
+from procgen_kit.runs.manifest import MANIFEST, STATE, by_step, newest_whole
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
 from procgen_kit.system.files import read_json, write_atomic, write_json
@@ -24,7 +25,9 @@ _WATCHING = (
     "loggers",
     "stall_timeout_s",
 )
-_MAY_CHANGE = {f"config.{key}" for key in (*LAYOUT_KEYS, *DEVICE_KEYS, *_WATCHING)}
+_MAY_CHANGE = {f"config.{key}" for key in (*LAYOUT_KEYS, *DEVICE_KEYS, *_WATCHING)} | {
+    "checkpoint_score_attr"
+}
 
 
 def slug(text: str) -> str:
@@ -35,20 +38,31 @@ def is_finished(run: Path) -> bool:
     return (read_json(run / SUMMARY) or {}).get("stop_reason") in FINISHED
 
 
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+def score_file(run: Path, name: str | None = None) -> Path:
+    if name is not None and not re.fullmatch(r"[\w-]{1,60}", name):
+        raise Refused(f"{name!r} cannot name a score. Use up to 60 letters, digits and dashes.")
+    return run / (SCORE if name is None else f"rollout-{name}.json")
 
 
-def by_step(checkpoints: Path) -> list[Path]:
-    """Newest first, by the number in the name: times change when a folder is copied."""
-    found = [path for path in checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=step_of, reverse=True)
+def stored_score(run: Path, checkpoint: Path | None, name: str | None = None) -> dict[str, Any] | None:
+    """The run's stored rollout, if it is whole and of that checkpoint."""
+    score = read_json(score_file(run, name)) or {}
+    is_whole = score.keys() >= {"checkpoint", "episodes", "mean_return", "ci95", "normalized_score"}
+    return (
+        score if is_whole and (not checkpoint or Path(score["checkpoint"]).name == checkpoint.name) else None
+    )
 
 
-def current_score(run: Path) -> dict[str, Any] | None:
-    """The run's stored rollout, unless training has gone on since."""
-    score, newest = read_json(run / SCORE), by_step(run / "checkpoints")
-    return score if score and (not newest or Path(score["checkpoint"]).name == newest[0].name) else None
+def current_score(run: Path, name: str | None = None) -> dict[str, Any] | None:
+    """That of the weights that `rollout` would play."""
+    return stored_score(run, newest_whole(run), name)
+
+
+def set_scores_aside(run: Path, checkpoint: Path) -> None:
+    """A checkpoint that replaces a damaged one has its name, but other weights than any score of it."""
+    for path in run.glob("rollout*.json"):
+        if Path((read_json(path) or {}).get("checkpoint", "")).name == checkpoint.name:
+            path.rename(path.with_name(f"{path.name}.kept-{path.stat().st_mtime_ns // 10**6}"))
 
 
 def runs_in(folder: Path) -> list[Path]:
@@ -79,12 +93,12 @@ def asked_of(run: Path) -> dict[str, Any] | None:
 
 def is_run_of(run: Path, asked: Experiment, apart_from: tuple[str, ...] = ()) -> bool:
     """`auto` for one of the device's keys matches whatever the run had."""
-    before = asked_of(run) or {}
-    now = asked.to_data()[asked.name]["config"]
-    free = {key: now[key] for key in now if key in apart_from or (key in DEVICE_KEYS and now[key] == "auto")}
-    return {
-        name: {**body, "config": body["config"] | free} for name, body in before.items()
-    } == asked.to_data()
+    if (stored := asked_of(run) or {}).keys() != {asked.name}:
+        return False
+    before, now = (settings_of(data[asked.name]) for data in (stored, asked.to_data()))
+    free = {f"config.{key}" for key in apart_from} | {"checkpoint_score_attr"}
+    free |= {f"config.{key}" for key in DEVICE_KEYS if now[f"config.{key}"] == "auto"}
+    return all(before.get(key) == now.get(key) for key in (before | now).keys() - free)
 
 
 def choose(asked: Experiment, fresh: bool) -> Path:
@@ -125,10 +139,15 @@ def check_continues(run: Path, asked: Experiment, fresh: bool) -> dict[str, Any]
         if taken := [name for name in _OWN_FILES if (run / name).exists()]:
             raise Refused(f"{run} holds {taken[0]}, but no readable {RECORD}. Choose another --output.")
         return None
+    if (stored := by_step(run / "checkpoints")) and all(_only_plays(path) for path in stored):
+        raise Refused(
+            f"{run} holds weights, but no training state to go on from. Choose another --output, and start "
+            f"from them with --set config.initial_weights={run}."
+        )
     if fresh:
         raise Refused(f"{run} holds a run, and --fresh deletes nothing. Choose another --output.")
     before, used, now = (
-        flatten(*data.values()) for data in (asked_of(run) or {}, record["resolved"], asked.to_data())
+        settings_of(*data.values()) for data in (asked_of(run) or {}, record["resolved"], asked.to_data())
     )
     changes = []
     for key in sorted(set(before) | set(now)):
@@ -145,6 +164,10 @@ def check_continues(run: Path, asked: Experiment, fresh: bool) -> dict[str, Any]
     return used
 
 
-def record(run: Path, asked: Experiment, resolved: Experiment) -> None:
-    write_json(run / RECORD, {"asked": asked.to_data(), "resolved": resolved.to_data()})
+def record(run: Path, asked: Experiment, resolved: Experiment, code: list[dict[str, Any]]) -> None:
+    write_json(run / RECORD, {"asked": asked.to_data(), "resolved": resolved.to_data(), "code": code})
     write_atomic(run / "experiment.yaml", resolved.to_yaml())
+
+
+def _only_plays(checkpoint: Path) -> bool:
+    return (checkpoint / MANIFEST).exists() and not (checkpoint / STATE).exists()

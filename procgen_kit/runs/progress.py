@@ -104,14 +104,14 @@ class ProgressLog:
             return
         if set(row) <= set(self.columns):
             with self.path.open("a", encoding="utf-8") as file:
-                file.write(self._format([row], header=False))
+                file.write(as_csv([row], self.columns, header=False))
         else:
             rows = read_rows(self.run)
             if self.path.exists() and not self._is_ours(rows):
                 set_aside(self.path)
             rows.append(row)
             self.columns = list(dict.fromkeys(key for each in (row, *rows) for key in each))
-            write_atomic(self.path, self._format(rows, header=True))
+            write_atomic(self.path, as_csv(rows, self.columns))
         self.last = row
         for key, value in row.items():
             if key != "env_steps" and math.isfinite(value):
@@ -129,16 +129,19 @@ class ProgressLog:
         return (
             bool(rows)
             and all(set(row) <= set(self.columns) for row in rows)
-            and self._format(rows, True) == whole
+            and as_csv(rows, self.columns) == whole
         )
 
-    def _format(self, rows: list[Row], header: bool) -> str:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, self.columns, lineterminator="\n")
-        if header:
-            writer.writeheader()
-        for row in rows:
-            finite = {key: value for key, value in row.items() if math.isfinite(value)}
-            rounded = {k: v if v == int(v) else float(f"{v:.7g}") for k, v in finite.items()}
-            writer.writerow({k: int(v) if v == int(v) else f"{v:.7g}" for k, v in rounded.items()})
-        return text.getvalue()
+
+def as_csv(rows: list[Row], columns: list[str] | None = None, header: bool = True) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(
+        text, columns or list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n"
+    )
+    if header:
+        writer.writeheader()
+    for row in rows:
+        finite = {key: value for key, value in row.items() if math.isfinite(value)}
+        rounded = {k: v if v == int(v) else float(f"{v:.7g}") for k, v in finite.items()}
+        writer.writerow({k: int(v) if v == int(v) else f"{v:.7g}" for k, v in rounded.items()})
+    return text.getvalue()

@@ -4,16 +4,19 @@ import json
 import os
 import re
 import secrets
-import sys
 import time
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
+from filelock import FileLock
+
 from procgen_kit.config.schema import flatten
+from procgen_kit.runs.folder import SUMMARY
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
-from procgen_kit.system.files import write_atomic
+from procgen_kit.system.files import read_json, write_atomic
 
 
 class WandB:
@@ -27,6 +30,7 @@ class WandB:
         tags: list[str] | None = None,
         mode: Literal["online", "offline"] | None = None,
     ) -> None:
+        self.run = run
         self.wandb, note = _library("wandb"), run / "wandb-id.txt"
         if not note.exists():
             write_atomic(note, secrets.token_hex(6))
@@ -44,7 +48,7 @@ class WandB:
             self.tracked.log({"clip": self.wandb.Video(clip, format="mp4")})
 
     def close(self) -> None:
-        self.tracked.finish()
+        self.tracked.finish(exit_code=int(_stop_reason(self.run) == "failed"))
 
 
 class MLflow:
@@ -58,17 +62,24 @@ class MLflow:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         self.mlflow, note, home = _library("mlflow"), run / "mlflow-id.txt", project.outputs().resolve()
         named = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-        if not named:
-            home.mkdir(parents=True, exist_ok=True)
-        self.client = self.mlflow.MlflowClient(named or f"sqlite:///{home}/mlflow.db")
-        if not note.exists():
-            found = self.client.get_experiment_by_name(experiment_name)
-            artifacts = None if named else (home / "mlflow-artifacts").as_uri()
-            group = (
-                found.experiment_id if found else self.client.create_experiment(experiment_name, artifacts)
-            )
-            write_atomic(note, self.client.create_run(group, run_name=run.name).info.run_id)
-        self.id = note.read_text().strip()
+        self.run, uri = run, named or f"sqlite:///{home}/mlflow.db"
+        # Runs that start together would each make the tables, and leave them half made.
+        with (
+            FileLock(f"{uri.removeprefix('sqlite:///')}.lock")
+            if uri.startswith("sqlite:///")
+            else nullcontext()
+        ):
+            self.client = self.mlflow.MlflowClient(uri)
+            with suppress(self.mlflow.MlflowException):  # it exists
+                self.client.create_experiment(
+                    experiment_name, None if named else (home / "mlflow-artifacts").as_uri()
+                )
+        ids = note.read_text().split() if note.exists() else []  # one for each tracking URI that it has had
+        if not (held := list(filter(self._holds, ids))):
+            group = self.client.get_experiment_by_name(experiment_name).experiment_id
+            held = [self.client.create_run(group, run_name=run.name).info.run_id]
+            write_atomic(note, "\n".join(ids + held))
+        self.id = held[0]
         # A parameter cannot change, so a larger budget shows only in experiment.json.
         known = self.client.get_run(self.id).data.params
         values = {
@@ -90,15 +101,27 @@ class MLflow:
             self.client.log_artifact(self.id, clip)
 
     def close(self) -> None:
-        self.client.set_terminated(self.id)
+        states = {"failed": "FAILED", "interrupted": "KILLED"}
+        self.client.set_terminated(self.id, states.get(_stop_reason(self.run), "FINISHED"))
+
+    def _holds(self, run_id: str) -> bool:
+        try:
+            return bool(self.client.get_run(run_id))
+        except self.mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
+
+def _stop_reason(run: Path) -> str:
+    return str((read_json(run / SUMMARY) or {}).get("stop_reason"))
 
 
 def _library(name: str) -> Any:
     try:
         return import_module(name)
     except ModuleNotFoundError:
-        pins = project.starter() / f"requirements-{name}.txt"
-        raise Refused(f"{name} is not installed. Run: {sys.executable} -m pip install -r {pins}") from None
+        raise Refused(f"{name} is not installed. {project.how_to_install(name)}") from None
 
 
 def _name(key: str) -> str:

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
@@ -10,7 +11,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from procgen_kit.config.games import normalize
 from procgen_kit.config.layout import split
 from procgen_kit.envs.wrappers import Step
-from procgen_kit.scoring.statistics import mean_interval
+from procgen_kit.scoring.statistics import mean_interval, weighted_interval
 
 MAX_ENVS = 32
 CLIP_ENVS, CLIP_STEPS, SHORT_CLIP_STEPS = 4, 300, 150
@@ -26,6 +27,13 @@ def hidden_levels(count: int) -> dict[str, Any]:
     return {"level_seed": np.full(count, -1, np.int32)}
 
 
+class Played(NamedTuple):
+    total: float
+    level: int | None
+    length: int  # in game steps
+    outcome: str  # completed, died or timeout
+
+
 class Referee(VectorWrapper):
     """Counts each env's first few episodes, and no others.
 
@@ -36,51 +44,70 @@ class Referee(VectorWrapper):
         self, make: Callable[[int, int], VectorEnv], episodes: int, seed: int, game: str, mode: str
     ) -> None:
         super().__init__(make(min(episodes, MAX_ENVS), stream_seed("levels", seed)))
-        self.names = (game, mode)
+        self.game, self.mode = game, mode
         self.quota = split(episodes, self.num_envs)
-        self.finished: list[list[tuple[float, int | None]]] = [[] for _ in self.quota]
+        self.finished: list[list[Played]] = [[] for _ in self.quota]
         self.playing = np.ones(self.num_envs, bool)
-        self.running = np.zeros(self.num_envs)
+        self.running, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
         self.steps = 0
         self.clip: list[np.ndarray] = []
-        self._first: np.ndarray | None = None
+        self.frames: Any = None  # the newest
         self._levels: Any = None
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if self.steps:
             raise ValueError("illegal action: a rollout cannot be reset once it has begun")
-        if self._first is None:
-            self._first, info = self.env.reset()
+        if self.frames is None:
+            self.frames, info = self.env.reset()
             self._levels = info.get("level_seed")
-        return self._first.copy(), hidden_levels(self.num_envs)
+        return self.frames.copy(), hidden_levels(self.num_envs)
 
     def step(self, actions: Any) -> Step:
         obs, rewards, terminated, truncated, info = self.env.step(actions)
         self.steps += 1
         self._film(obs)
+        self.frames = obs.copy()  # a wrapper may write to them
         self.running += rewards
+        self._lengths += 1
         ended = terminated | truncated
-        for index in np.flatnonzero(ended & self.playing):
+        for index in np.flatnonzero(ended & self.playing).tolist():
             level = None if self._levels is None else int(self._levels[index])
-            self.finished[index].append((round(float(self.running[index]), 5), level))
+            self.finished[index].append(
+                Played(
+                    round(float(self.running[index]), 5),
+                    level,
+                    int(self._lengths[index]),
+                    self._outcome(index, truncated, info),
+                )
+            )
             self.playing[index] = len(self.finished[index]) < self.quota[index]
-        self.running[ended] = 0
+        self.running[ended] = self._lengths[ended] = 0
         self._levels = info.get("level_seed")
         return obs, rewards, terminated, truncated, hidden_levels(self.num_envs)
 
     def result(self) -> dict[str, Any]:
-        game, mode = self.names
-        returns = [value for episodes in self.finished for value, _ in episodes]
+        returns, levels, lengths, outcomes = map(
+            list, zip(*(each for env in self.finished for each in env), strict=True)
+        )
         mean, interval = mean_interval(returns)
         return {
-            "game": game,
+            "game": self.game,
             "episodes": len(returns),
             "mean_return": mean,
             "ci95": interval,
-            "normalized_score": normalize(game, mode, mean),
+            "normalized_score": normalize(self.game, self.mode, mean),
             "returns": returns,
-            "levels": [level for episodes in self.finished for _, level in episodes],
+            "levels": levels,
+            "lengths": lengths,
+            "outcomes": outcomes,
         }
+
+    def _outcome(self, index: int, truncated: np.ndarray, info: dict[str, Any]) -> str:
+        if (known := getattr(self.env.unwrapped, "outcomes", None)) is not None:
+            return str(known[index])
+        if (success := info.get("final_info", info).get("is_success")) is not None and success[index]:
+            return "completed"
+        return "timeout" if truncated[index] else "died"
 
     def _film(self, obs: np.ndarray) -> None:
         """An env that has filled its quota is no longer played by the policy, so its picture fades out."""
@@ -89,3 +116,21 @@ class Referee(VectorWrapper):
             self.clip.append(obs[:CLIP_ENVS].copy())
             if not live.all():
                 self.clip[-1][~live] = self.clip[-2][~live] * 0.8
+
+
+def combined(results: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of one policy on one game or several. Each counts the same, so the score is the mean of theirs."""
+    if len(results) == 1:
+        return results[0]
+    mean, interval = weighted_interval([each["returns"] for each in results], [1] * len(results))
+    scores = [each["normalized_score"] for each in results]
+    lists = ("returns", "levels", "lengths", "outcomes")
+    return {
+        "game": "+".join(each["game"] for each in results),
+        "episodes": sum(each["episodes"] for each in results),
+        "mean_return": mean,
+        "ci95": interval,
+        "normalized_score": None if None in scores else fmean(scores),
+        **{key: [value for each in results for value in each[key]] for key in lists},
+        "games": {each["game"]: each for each in results},
+    }

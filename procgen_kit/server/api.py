@@ -17,7 +17,7 @@ from procgen_kit.competition.manifest import NAME, read_manifest
 from procgen_kit.competition.rounds import Round
 from procgen_kit.competition.submit import checked_name
 from procgen_kit.competition.tree import MAX_ENTRIES, MAX_UNPACKED_BYTES, MAX_UPLOAD_BYTES
-from procgen_kit.server import archive
+from procgen_kit.server import archive, final
 from procgen_kit.server.store import BadToken, Row, Store
 from procgen_kit.system.errors import Refused
 
@@ -50,6 +50,7 @@ def view(store: Store, row: Row, team: str | None) -> dict[str, Any]:
         "phases": phases,
         "ci95": result.get("ci95"),
         "games": result.get("games", {}),
+        "final": next((each for each in final.ranking(store) or [] if each["id"] == row["id"]), None),
         **({"reason": result["reason"]} if team == row["team"] and "reason" in result else {}),
     }
 
@@ -166,7 +167,7 @@ def routes(store: Store, round_: Round, per_day: int, on_queued: Callable[[], No
 
     @api.get("/leaderboard")
     def leaderboard() -> dict[str, Any]:
-        return {"round": round_.name, "teams": store.leaderboard(), "final": store.final_ranking()}
+        return {"round": round_.name, "teams": store.leaderboard(), "final": final.ranking(store)}
 
     return api
 

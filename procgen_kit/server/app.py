@@ -23,7 +23,7 @@ from procgen_kit.competition.engine import has_gpu, slots_for
 from procgen_kit.competition.rounds import Round, load_round
 from procgen_kit.config.checking import as_data
 from procgen_kit.envs.procgen import require_qt
-from procgen_kit.report.html import render
+from procgen_kit.reporting.html import render
 from procgen_kit.server import api, pages
 from procgen_kit.server.archive import TooLarge
 from procgen_kit.server.scheduler import Scheduler
@@ -95,7 +95,7 @@ def make_app(store: Store, round_: Round, per_day: int, on_queued: Callable[[], 
     (store.root / "scratch").mkdir()
     app = FastAPI(openapi_url=None)
     app.include_router(api.routes(store, round_, per_day, on_queued))
-    app.include_router(pages.routes(store, round_))
+    app.include_router(pages.routes(store, round_, per_day))
 
     async def explain(request: Request, error: Exception) -> Response:
         for_programs = request.url.path.startswith("/api/")

@@ -41,7 +41,8 @@ def evaluate_stored(
         tree = unpack(store.archive(submission), Path(code), check_end=False)
         result = evaluate(tree, round_, seed, output, tag, failed_tag=f"{tag}-failed", **options)
     for game in result["games"].values():
-        del game["levels"]
+        for key in ("levels", "lengths", "outcomes"):
+            game.pop(key, None)
     if "reason" in result:
         result["reason"] = result["reason"].encode(errors="replace").decode()
     shown = ("status", "score", "ci95", "games", "phase", "game", "reason")

@@ -11,13 +11,15 @@ from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
 
 from procgen_kit.competition.rounds import Round
 from procgen_kit.config.games import GameName
-from procgen_kit.report.html import render
+from procgen_kit.reporting.html import render
+from procgen_kit.server import final
 from procgen_kit.server.api import Id, find, read_log, view
 from procgen_kit.server.store import Store
 
 NEWEST, PAGE_ROWS = 20, 50
 MAX_FORM_BYTES = 1000
 LOG_BYTES = 200_000
+BUSY_SECONDS = 3  # between a page's refreshes while work is under way
 COOKIE = "procgen_kit_token"
 Page = Annotated[int, Query(ge=1, le=10**6)]
 _REFUSALS = {
@@ -26,7 +28,7 @@ _REFUSALS = {
 }
 
 
-def routes(store: Store, round_: Round) -> APIRouter:
+def routes(store: Store, round_: Round, per_day: int) -> APIRouter:
     pages = APIRouter(default_response_class=HTMLResponse)
 
     def visitor(request: Request) -> str | None:
@@ -38,47 +40,61 @@ def routes(store: Store, round_: Round) -> APIRouter:
             raise HTTPException(404, f"This list has only {last} page(s).")
         return {"page": page, "last_page": last}
 
-    def listed(rows: int, skip: int = 0, team: str | None = None) -> dict[str, Any]:
+    def listed(rows: int, skip: int = 0, team: str | None = None, is_own: bool = False) -> dict[str, Any]:
         waiting = store.queue()
         places = {submission: place for place, submission in enumerate(waiting)}
-        return {"submissions": store.newest(rows, skip, team), "ahead": places, "busy": bool(waiting)}
+        # An idle page looks again when the round opens or closes.
+        waits = [round_.seconds_until("opens"), round_.seconds_until("closes"), BUSY_SECONDS * bool(waiting)]
+        refresh = min((seconds for seconds in waits if seconds and seconds > 0), default=None)
+        return {"submissions": store.newest(rows, skip, team, is_own), "ahead": places, "refresh": refresh}
 
     @pages.get("/")
     def leaderboard(request: Request, page: Page = 1) -> str:
-        skip, final = (page - 1) * PAGE_ROWS, store.final_ranking() or []
+        skip = (page - 1) * PAGE_ROWS
         return render(
             "leaderboard.html",
             root="",
             round=round_,
             address=shlex.quote(str(request.base_url).rstrip("/")),
-            final=final[skip : skip + PAGE_ROWS],
+            per_day=per_day,
+            final=(final.ranking(store) or [])[skip : skip + PAGE_ROWS],
+            withheld=final.why_withheld(store),
             teams=store.leaderboard(PAGE_ROWS, skip),
             **paged(page, store.ranked_teams()),
             **listed(NEWEST),
         )
 
     @pages.get("/submissions")
-    def submissions(page: Page = 1, team: str | None = None) -> str:
+    def submissions(request: Request, page: Page = 1, team: str | None = None) -> str:
         """A team's name may be any text, so it is no part of the path."""
         if team is not None and (team := store.known_team(team)) is None:
             raise HTTPException(404, "There is no such team.")
-        rows = listed(PAGE_ROWS, (page - 1) * PAGE_ROWS, team)
-        return render("submissions.html", root="", team=team, **paged(page, store.count(team)), **rows)
+        is_own = team is not None and team == visitor(request)
+        rows = listed(PAGE_ROWS, (page - 1) * PAGE_ROWS, team, is_own)
+        return render(
+            "submissions.html", root="", team=team, **paged(page, store.count(team, is_own)), **rows
+        )
 
     @pages.get("/submissions/{submission}")
     def one(request: Request, submission: Id, token: str = "") -> Response:
-        team = visitor(request)
-        shown = view(store, find(store, submission, team), team)
-        status, refusal = _REFUSALS.get(token, (200, ""))
-        log = (
-            read_log(store, submission, -LOG_BYTES).decode(errors="replace")
-            if team == shown["team"]
-            else None
+        team, (status, refusal) = visitor(request), _REFUSALS.get(token, (200, ""))
+        try:
+            shown = view(store, find(store, submission, team), team)
+        except HTTPException:  # the same page whether it is hidden or there is none
+            return HTMLResponse(
+                render("not_found.html", root="../", id=submission, refusal=refusal, refresh=None), 404
+            )
+        log = read_log(store, submission, -LOG_BYTES - 1) if team == shown["team"] else None
+        page = render(
+            "submission.html",
+            root="../",
+            s=shown,
+            log=None if log is None else log[-LOG_BYTES:].decode(errors="replace"),
+            log_limit=LOG_BYTES if len(log or b"") > LOG_BYTES else None,
+            refusal=refusal,
+            refresh=BUSY_SECONDS if shown["status"] in ("queued", "running") else None,
         )
-        busy = shown["status"] in ("queued", "running")
-        return HTMLResponse(
-            render("submission.html", root="../", s=shown, log=log, refusal=refusal, busy=busy), status
-        )
+        return HTMLResponse(page, status)
 
     @pages.post("/submissions/{submission}")
     async def sign_in(request: Request, submission: Id) -> Response:

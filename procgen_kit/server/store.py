@@ -262,24 +262,19 @@ class Store:
             f"SELECT id FROM submissions WHERE team = ? AND {_RANKED} ORDER BY score DESC, id", team
         )
 
-    def final_ranking(self) -> list[Row] | None:
-        """None until it is published. A submission that failed on the new levels has no rank."""
-        if (rows := self.setting("final")) is None:
-            return None
-        hidden = set(self._ids("SELECT id FROM submissions WHERE hidden = 1"))
-        shown = enumerate((row for row in rows if row["id"] not in hidden), 1)
-        return [{"rank": None if row["score"] is None else rank, **row} for rank, row in shown]
-
-    def newest(self, limit: int, skip: int = 0, team: str | None = None) -> list[Row]:
-        query = "SELECT id, team, name, status, score, debug, created FROM submissions WHERE hidden = 0"
-        of_team = ("AND team = ?", team) if team else ("",)
+    def newest(
+        self, limit: int, skip: int = 0, team: str | None = None, with_hidden: bool = False
+    ) -> list[Row]:
+        query = "SELECT id, team, name, status, score, debug, hidden, created"
+        query += ", json_extract(result, '$.phase') AS phase"
+        where, values = _listed(team, with_hidden)
         return self._read(
-            f"{query} {of_team[0]} ORDER BY id DESC LIMIT ? OFFSET ?", *of_team[1:], limit, skip
+            f"{query} FROM submissions {where} ORDER BY id DESC LIMIT ? OFFSET ?", *values, limit, skip
         )
 
-    def count(self, team: str | None = None) -> int:
-        of_team = ("AND team = ?", team) if team else ("",)
-        return self._ids(f"SELECT count(*) FROM submissions WHERE hidden = 0 {of_team[0]}", *of_team[1:])[0]
+    def count(self, team: str | None = None, with_hidden: bool = False) -> int:
+        where, values = _listed(team, with_hidden)
+        return self._ids(f"SELECT count(*) FROM submissions {where}", *values)[0]
 
     def ids_of(self, team: str) -> list[int]:
         return self._ids("SELECT id FROM submissions WHERE team = ? ORDER BY id", team)
@@ -315,6 +310,12 @@ class Store:
     def _read(self, query: str, *values: Any) -> list[Row]:
         with closing(self.connect()) as db:
             return [dict(row) for row in db.execute(query, values)]
+
+
+def _listed(team: str | None, with_hidden: bool) -> tuple[str, list[str]]:
+    return f"WHERE hidden {'IN (0, 1)' if with_hidden else '= 0'} {'AND team = ?' if team else ''}", [
+        team
+    ] if team else []
 
 
 def _hashed(token: str) -> str:

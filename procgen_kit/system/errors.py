@@ -2,8 +2,10 @@
 
 import difflib
 import errno
+import logging
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -72,3 +74,17 @@ def _users_own(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSumm
         for frame in frames
         if not frame.filename.startswith(libraries) and "site-packages" not in frame.filename
     ]
+
+
+@contextmanager
+def logged(level: int) -> Iterator[list[str]]:
+    """Collects what the kit tells its user, in a process whose output the user does not see."""
+    messages: list[str] = []
+    logger, handler = logging.getLogger("procgen_kit"), logging.Handler(level)
+    handler.emit = lambda record: messages.append(record.getMessage())  # type: ignore[method-assign]
+    logger.setLevel(min(level, logger.getEffectiveLevel()))
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)

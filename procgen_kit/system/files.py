@@ -1,27 +1,29 @@
 """Reads files as people save them, and writes files that a crash cannot tear."""
 
-import fcntl
 import json
 import logging
 import os
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
+from filelock import FileLock, Timeout
 
 from procgen_kit.system.errors import Problem, Refused
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MAX_TEXT_BYTES = 256 * 1024
+_SEVEN_BIT = ("utf-7", "hz", "iso2022_kr", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext")
 
 
 def decode(data: bytes) -> str:
-    return str(charset_normalizer.from_bytes(data).best() or "")
+    """Valid UTF-8 is always read as that. The excluded encodings could be mistaken for it."""
+    found = chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=_SEVEN_BIT)
+    return data.decode(found["encoding"] or "utf-8", errors="replace")
 
 
 def read_text(path: Path) -> str:
@@ -101,26 +103,13 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def locked(folder: Path, fix: str) -> Iterator[None]:
+def locked(folder: Path, fix: str, seconds: float = 0) -> Iterator[None]:
     """Makes a folder and holds it for this process alone. The lock ends with the process."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("a")
+        held = FileLock(folder / ".lock").acquire(seconds)
+    except Timeout:
+        raise Refused(f"Another process is using {folder}. {fix}") from None
     except OSError as error:
         raise Refused(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Refused(f"Another process is using {folder}. {fix}") from None
+    with held:
         yield
-
-
-def wait_unlocked(folder: Path, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        try:
-            with locked(folder, ""):
-                return
-        except Refused:
-            time.sleep(0.2)

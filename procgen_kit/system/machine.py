@@ -1,6 +1,7 @@
 """What this process can really use: container limits count, not only the hardware."""
 
 import os
+import platform
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Machine:
     gpus: float = 0
     cluster: tuple[Node, ...] | None = None  # an existing Ray cluster. None: all work stays on this machine.
     gpu_capability: tuple[int, int] = (0, 0)  # CUDA's, of the first GPU
+    cpu_bfloat16: bool = False
 
 
 def this_machine() -> Machine:
@@ -33,7 +35,24 @@ def this_machine() -> Machine:
 
     gpus = usable_gpus()
     capability = torch.cuda.get_device_capability(0) if gpus else (0, 0)
-    return Machine(usable_cpus(), usable_memory(), gpus, gpu_capability=capability)
+    return Machine(
+        usable_cpus(), usable_memory(), gpus, gpu_capability=capability, cpu_bfloat16=has_bfloat16()
+    )
+
+
+def has_bfloat16() -> bool:
+    """Whether this CPU computes in bfloat16 itself. Others emulate it, more slowly than float32."""
+    import torch
+
+    is_native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return bool(
+        is_native and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def cpu_name() -> str:
+    found = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return (found[1] if found else platform.machine()) + (", with native bfloat16" if has_bfloat16() else "")
 
 
 def usable_cpus() -> int:

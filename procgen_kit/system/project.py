@@ -9,6 +9,7 @@ from typing import Any
 
 PACKAGE = Path(__file__).resolve().parents[1]
 DEFAULT_EXPERIMENT = "experiments/impala.yaml"
+CODE_VARIABLE = "PROCGEN_KIT_CODE"  # a folder whose code comes before the project's
 
 
 def starter() -> Path:
@@ -33,6 +34,11 @@ def code_roots() -> list[Path]:
     """Where `agents/`, `models/` and `experiments/` are looked for, in order."""
     root = submission_root()
     return [root] if root else [Path.cwd(), starter()]
+
+
+def import_roots() -> list[Path]:
+    trusted = os.environ.get(CODE_VARIABLE)
+    return [*([Path(trusted).resolve()] if trusted else []), *code_roots()]
 
 
 def outputs() -> Path:
@@ -87,9 +93,13 @@ def model_target(name: str) -> str:
 
 def import_target(target: str) -> Any:
     """The object that `package.module:name` names."""
-    for root in reversed(code_roots()):
+    for root in reversed(import_roots()):
         if str(root) not in sys.path:
             sys.path.insert(0, str(root))
     importlib.invalidate_caches()  # in a notebook, the file may be newer than this process
     module, _, name = target.partition(":")
     return getattr(importlib.import_module(module), name)
+
+
+def how_to_install(extra: str) -> str:
+    return f"Run: {sys.executable} -m pip install -r {starter() / f'requirements-{extra}.txt'}"

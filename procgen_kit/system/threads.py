@@ -1,6 +1,5 @@
 """Runs users' code on threads that can be watched, cancelled and, if they hang, left behind."""
 
-import ctypes
 import logging
 import math
 import sys
@@ -10,7 +9,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing, suppress
+from contextlib import closing
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -85,7 +84,7 @@ class Pulse:
                     log.warning("This code did not return, and is left behind:\n%s", self._where().rstrip())
                     raise Cancelled
         except BaseException:
-            self._abandon()
+            self.stuck, self._cancel_at = True, -math.inf  # the work ends at its next beat, if it has one
             raise
         return future.result()
 
@@ -93,12 +92,6 @@ class Pulse:
         """Does some work on a thread of its own. With no `stall_seconds`, it is always waited for."""
         with closing(Threads(1, self)) as thread:
             return self.wait(thread.submit(work), stall_seconds)
-
-    def _abandon(self) -> None:
-        self.stuck, self._cancel_at = True, -math.inf
-        for thread in list(self.busy):  # this ends a loop in Python, but no call that blocks
-            ident = ctypes.c_ulong(thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Cancelled))
 
     def _where(self) -> str:
         """The stack of a busy thread: if possible, of one that is not just waiting for another."""
@@ -158,10 +151,9 @@ class Threads:
 
     def _serve(self, prepare: Callable[[], object]) -> None:
         prepare()
-        with suppress(Cancelled):
-            while job := self._jobs.get():
-                self._do(*job)
-                del job  # or an idle thread would hold on to its last batch
+        while job := self._jobs.get():
+            self._do(*job)
+            del job  # or an idle thread would hold on to its last batch
 
     def _do(self, future: Future, work: Callable[[], Any]) -> None:
         finish: Callable[[Any], None]

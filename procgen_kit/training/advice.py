@@ -16,37 +16,36 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def bottleneck(seconds: dict[str, float], overlapped: bool) -> str:
+    """The longest phase. Where acting runs beside learning, it counts only if the learner waits for it."""
+    sides = {
+        "learner": max(seconds["learning"], seconds["transfer"]),
+        **{phase: seconds.get(phase, 0) for phase in ("env", "inference", "evaluation")},
+    }
+    if overlapped:
+        starved = seconds["waiting"] > 0.25 * (seconds["learning"] + seconds["transfer"])
+        sides |= {"learner": 0} if starved else {"env": 0, "inference": 0}
+    return max(sides, key=lambda side: sides[side])
+
+
 def profile(counters: Counters, overlapped: bool, on_gpu: bool) -> dict[str, Any]:
-    """When sampling overlaps learning, any wait is its fault. Otherwise the longer turn is."""
     seconds = {phase: round(getattr(counters, f"{phase}_seconds"), 3) for phase in PHASES}
-    sampling = seconds["env"] + seconds["inference"]
-    learner = seconds["learning"] + seconds["transfer"]
-    starved = seconds["waiting"] > 0.25 * learner if overlapped else sampling > learner
-    if not starved:
-        side = "learner"
-        if seconds["transfer"] > seconds["learning"]:
-            advice = (
-                "Moving batches costs more than learning from them: stack fewer frames, "
-                "or try num_workers: 0."
-            )
-        elif on_gpu:
-            advice = (
-                "More workers will not help. Try torch_compile: true, a larger minibatch, or fewer passes."
-            )
-        else:
-            advice = "More workers will not help. Use a GPU, a smaller model, or fewer passes (num_sgd_iter)."
-    elif seconds["env"] > seconds["inference"]:
-        side = "env"
+    side = bottleneck(seconds, overlapped)
+    advice = {
+        "learner": "More workers will not help. Use a GPU, a smaller model, or fewer passes (num_sgd_iter).",
+        "env": "Give the games more cores (num_workers, env_threads), or lighten the wrappers.",
+        "inference": "Act on more envs at once, on more workers, or on a GPU (num_gpus_per_worker).",
+        "evaluation": "Raise evaluation_interval, or lower evaluation_num_episodes.",
+    }[side]
+    if side == "learner" and seconds["transfer"] > seconds["learning"]:
         advice = (
-            "Give the games more cores (num_workers, env_threads), or lighten the wrappers. "
-            "`tune` finds the best."
+            "Moving batches costs more than learning from them: stack fewer frames, or try num_workers: 0."
         )
-    else:
-        side = "inference"
-        advice = (
-            "Act on more envs at once, on more workers, or on a GPU (num_gpus_per_worker). "
-            "`tune` finds the best."
-        )
+    elif side == "learner" and on_gpu:
+        advice = "More workers will not help. Try torch_compile: true, a larger minibatch, or fewer passes."
+    elif side in ("env", "inference"):
+        beside = "Env and inference run beside learning, and together keep it waiting. " * overlapped
+        advice = f"{beside}{advice} `tune` finds the best."
     return {"time_split": seconds, "bottleneck": side, "advice": advice}
 
 
@@ -82,6 +81,7 @@ class SpeedWatch:
             found.append(
                 f"This run will miss its step budget: at {average:,.0f} steps/s it reaches about "
                 f"{reach:,.0f} of {self.stop.timesteps_total:,} steps in {duration(limit)}. It needs "
-                f"{self.stop.timesteps_total / limit:,.0f} steps/s. Try `tune`, a GPU or a smaller model."
+                f"{self.stop.timesteps_total / limit:,.0f} steps/s. Without a GPU, experiments/cpu.yaml "
+                "is made to fit on two cores. Or try `tune`, or a smaller model."
             )
         return found

@@ -19,14 +19,13 @@ SETTLE_SECONDS = 1.0  # for a cancelled batch to end
 
 
 class Collector(Protocol):
-    def launch(self, request: Request, cost: int) -> None:
-        """Begins a batch of about `cost` game steps, with the weights as they are now."""
+    """Does the work of the methods of these names in `Learners`."""
 
-    def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]:
-        """Waits for it."""
+    def launch(self, request: Request, cost: int) -> None: ...
 
-    def abandon(self) -> int:
-        """The game steps of a batch that will never be collected."""
+    def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]: ...
+
+    def abandon(self) -> int: ...
 
     def close(self) -> None: ...
 
@@ -34,7 +33,9 @@ class Collector(Protocol):
 class LocalCollector:
     """Plays in the learner's process: in turns with it, or on a thread and a CUDA stream beside it."""
 
-    def __init__(self, plan: Plan, network: Network, seed: int, chooses_levels: bool) -> None:
+    def __init__(
+        self, plan: Plan, network: Network, seed: int, chooses_levels: bool, first_env: int = 0
+    ) -> None:
         self.learning = self.acting = network
         self.device, self.pulse = network.compute.device, network.compute.pulse
         self.thread: Threads | None = None
@@ -45,7 +46,7 @@ class LocalCollector:
             self.acting = Network(model, plan.spaces, compute)
             self.thread = Threads(1, self.pulse, self._prepare_thread)
         envs = plan.layout.envs[0]
-        self.sampler = Sampler(plan.experiment, self.acting, plan.rule, envs, seed, chooses_levels)
+        self.sampler = Sampler(plan.experiment, self.acting, plan.rule, envs, seed, chooses_levels, first_env)
         self.counted = 0
         self.playing: Future[tuple[Sample, Batch]] | None = None
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from procgen_kit.acting.chooser import Rule, action_rule
+from procgen_kit.acting.actor import Rule, action_rule
 from procgen_kit.config.layout import Layout, choose_device_keys, choose_layout
 from procgen_kit.config.schema import Experiment
 from procgen_kit.envs.assembly import make_base, wrap
+from procgen_kit.learning.agent import Agent
 from procgen_kit.learning.contract import Spaces
 from procgen_kit.learning.graphs import Graphs
-from procgen_kit.learning.learner import has_own_actions
 from procgen_kit.learning.network import Compute
 from procgen_kit.learning.tensors import CPU
 from procgen_kit.system import checks
@@ -35,6 +35,7 @@ class Plan:
     spaces: Spaces  # of one wrapped env
     rule: Rule | None  # if the agent has its own way to choose actions
     notices: list[str]
+    may_widen: bool = False  # the precision was `auto`, so a model that fails in it may run in float32
 
     def __str__(self) -> str:
         config = self.experiment.config
@@ -69,6 +70,8 @@ class Plan:
             pulse,
             config.chunk_size,
             self.layout.num_learners,
+            onednn=self.device == CPU,
+            may_widen=self.may_widen,
         )
 
     def warnings(self, run: Path) -> list[str]:
@@ -124,12 +127,22 @@ def make_plan(experiment: Experiment, machine: Machine) -> Plan:
         config.seed = secrets.randbelow(2**31)
 
     def find_spaces() -> Spaces:
-        with closing(wrap(make_base(resolved, 1, 0), config.wrappers)) as envs:
+        with closing(wrap(make_base(resolved, 1, 0), config.wrappers, resolved.games)) as envs:
             return envs.single_observation_space, envs.single_action_space
 
     spaces = Pulse().run(find_spaces, max(config.stall_timeout_s, START_SECONDS))
-    rule = action_rule(resolved) if has_own_actions(resolved.agent_class()) else None
-    plan = Plan(resolved, layout, machine, spaces, rule, notices)
+    rule = action_rule(resolved) if resolved.agent_class().action_logits is not Agent.action_logits else None
+    plan = Plan(resolved, layout, machine, spaces, rule, notices, experiment.config.precision == "auto")
+    if (games := len(resolved.games)) > (envs := sum(layout.envs)):
+        raise Refused(
+            f"config.env_config.env_name: {games} games need as many envs, and there are {envs}. Use a "
+            f"train_batch_size of {games * config.rollout_fragment_length} or more, "
+            "and num_envs_per_worker: auto."
+        )
+    if games and envs % games:
+        notices.append(
+            f"The {envs} envs do not divide among {games} games: the first {envs % games} get one more."
+        )
     if plan.buffer_bytes and not plan.learns_here:
         raise Refused(
             f"config.num_learners: {experiment.run} keeps a buffer, which would be split over the learners, "

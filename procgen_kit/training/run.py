@@ -15,11 +15,13 @@ from typing import Any
 
 import procgen_kit
 from procgen_kit.config.schema import Experiment
-from procgen_kit.runs import checkpoint, folder
+from procgen_kit.runs import checkpoint, code, folder
+from procgen_kit.runs.best import BestCheckpoint
 from procgen_kit.runs.loggers import Loggers
 from procgen_kit.runs.progress import Counters, ProgressLog, Row
 from procgen_kit.system.errors import Refused, describe
 from procgen_kit.system.files import FORMAT_VERSION, locked, read_json, write_json
+from procgen_kit.system.machine import cpu_name
 from procgen_kit.system.threads import Cancelled
 from procgen_kit.training import advice
 from procgen_kit.training.plan import Plan
@@ -37,6 +39,8 @@ class Hooks:
     on_report: Callable[[Row], None] = lambda row: None
     on_save: Callable[[], None] = lambda: None
     should_stop: Callable[[], bool] = lambda: False
+    pause_at: float = math.inf  # game steps after which it stops as if interrupted
+    on_signal: Callable[[int], None] = lambda number: None
     remote: Remote | None = None  # a trainer's, which also takes `log_file`
 
 
@@ -45,13 +49,19 @@ def run(asked: Experiment, plan: Plan, output: Path | None, fresh: bool, hooks: 
     for notice in plan.notices:
         log.info("%s", notice)
     path = output or folder.choose(asked, fresh)
-    with locked(path, "Wait for it to end, or start another run with --fresh."):
+    with locked(
+        path, f"Wait for it to end, or start another run with {'another --output' if output else '--fresh'}."
+    ):
         used = folder.check_continues(path, asked, fresh)
         if used:
             plan.experiment.config.seed = used["config.seed"]
-        stored, saved = read_json(path / folder.SUMMARY), checkpoint.newest(path / "checkpoints")
+        stored, saved = (
+            read_json(path / folder.SUMMARY),
+            checkpoint.newest(path / "checkpoints", to_resume=True),
+        )
         same_budgets = used and all(used.get(f"stop.{k}") == v for k, v in asdict(asked.stop).items())
-        if stored and saved and same_budgets and folder.is_finished(path):
+        is_last = stored and saved and Path(stored.get("checkpoint") or saved.path).name == saved.path.name
+        if stored and is_last and same_budgets and folder.is_finished(path):
             log.info("%s is finished already. Raise its budget to go on.", path)
             return {**stored, "run": str(path)}
         for warning in plan.warnings(path):
@@ -66,6 +76,8 @@ class _Run:
         self.budget = self.trainer.budget
         self.checkpoint = saved.path if saved else None
         self.saved = replace(saved.counters) if saved else Counters()  # as that checkpoint has them
+        self.code = (read_json(path / folder.RECORD) or {}).get("code", [])
+        self.best = BestCheckpoint(path, plan.experiment.checkpoint_score_attr)
 
     def execute(self, asked: Experiment) -> dict[str, Any]:
         error = None
@@ -86,14 +98,15 @@ class _Run:
     def _train(self, asked: Experiment, stack: ExitStack) -> str:
         trainer, budget = self.trainer, self.budget
         if not (self.path / folder.RECORD).exists():
-            folder.record(self.path, asked, self.plan.experiment)
+            folder.record(self.path, asked, self.plan.experiment, self.code)
         self.progress = stack.enter_context(closing(ProgressLog(self.path)))
         counters = self._spent_so_far()
         try:
             trainer.build(self.resumed)
         finally:
             budget.resume(counters)
-        folder.record(self.path, asked, self.plan.experiment)
+        self.code = code.keep(self.path, asked.targets(), self.code, self.saved.env_steps)
+        folder.record(self.path, asked, self.plan.experiment, self.code)
         # Until this stretch ends, the run counts as interrupted: a kill leaves no chance to say so.
         write_json(self.path / folder.SUMMARY, self._summary("interrupted", None))
         self.loggers = Loggers(self.path, self.plan.experiment)
@@ -147,18 +160,14 @@ class _Run:
             by_clock = now - saved_at + budget.step_seconds > max(
                 CHECKPOINT_SECONDS, 10 * budget.save_seconds
             )
-            if by_count or by_clock:
+            if by_count or by_clock or self.best.is_beaten_by(trainer.tested):
                 self._save()
                 saved_at = now
-            due = (
-                first
-                or trainer.test_return is not None
-                or now - self.reported.train_seconds >= REPORT_SECONDS
-            )
+            due = first or bool(trainer.tested) or now - self.reported.train_seconds >= REPORT_SECONDS
             if due or saved_at == now:
                 self._report()
             first = False
-            budget.interrupted |= self.hooks.should_stop()
+            budget.interrupted |= self.hooks.should_stop() or counters.env_steps >= self.hooks.pause_at
             for warning in watch.warnings(counters):
                 log.warning("%s", warning)
 
@@ -166,29 +175,33 @@ class _Run:
         counters, now = self.trainer.counters, self.trainer.pulse.now
         if self.checkpoint is None or counters.env_steps != self.saved.env_steps:
             started, keep = now(), self.plan.experiment.keep_checkpoints_num
-            self.checkpoint = checkpoint.add(
-                self.path / "checkpoints", counters.env_steps, self.trainer.save, keep
-            )
+            self.checkpoint = checkpoint.add(self.path / "checkpoints", counters.env_steps, self.trainer.save)
+            self.best.note(self.checkpoint, self._row())
+            checkpoint.prune(self.checkpoint, keep, self.best.path)
+            folder.set_scores_aside(self.path, self.checkpoint)
             self.saved = replace(counters)
             self.budget.save_seconds = max(now() - started, self.plan.buffer_bytes / DISK_BYTES_PER_SECOND)
             self.hooks.on_save()
 
-    def _report(self) -> None:
+    def _row(self) -> Row:
         trainer, counters, before = self.trainer, self.trainer.counters, self.reported
         steps, seconds = (
             counters.trained_steps - before.trained_steps,
             counters.train_seconds - before.train_seconds,
         )
-        self.reported = replace(counters)
-        row: Row = {
+        return {
             "env_steps": counters.env_steps,
             **trainer.recent(),
-            "test_return": math.nan if trainer.test_return is None else trainer.test_return,
+            "test_return": math.nan,
+            **trainer.tested,
             "steps_per_second": steps / max(seconds, 1e-9),
             **asdict(counters),
             **{f"learner/{name}": value for name, value in trainer.metrics.items()},
         }
-        if counters.env_steps > (self.progress.last or {}).get("env_steps", 0):
+
+    def _report(self) -> None:
+        row, self.reported = self._row(), replace(self.trainer.counters)
+        if row["env_steps"] > (self.progress.last or {}).get("env_steps", 0):
             self.progress.add(row)
             self.loggers.send("log", {key: value for key, value in row.items() if math.isfinite(value)})
             self.hooks.on_report(row)
@@ -203,6 +216,7 @@ class _Run:
             "stop_reason": reason,
             "error": error,
             "checkpoint": self.checkpoint and str(self.checkpoint),
+            "best_checkpoint": self.best.path and str(self.best.path),
             "env_steps": counters.env_steps,
             "trained_steps": self.saved.trained_steps,
             "updates": self.saved.updates,
@@ -212,6 +226,8 @@ class _Run:
             "steps_per_second": counters.steps_per_second,
             "max_policy_lag": counters.max_policy_lag,
             **advice.profile(counters, layout.overlapped, layout.num_gpus > 0),
+            "commit": self.code[-1]["commit"] if self.code else None,
+            "cpu": cpu_name(),
             "versions": {
                 "procgen_kit": procgen_kit.__version__,
                 "python": platform.python_version(),
@@ -226,7 +242,12 @@ class _Run:
         numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1] if in_main else []
         if in_main and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
             numbers.append(signal.SIGHUP)
-        previous = {number: signal.signal(number, lambda *_: self.trainer.interrupt()) for number in numbers}
+
+        def interrupt(number: int, _: Any) -> None:
+            self.hooks.on_signal(number)
+            self.trainer.interrupt()
+
+        previous = {number: signal.signal(number, interrupt) for number in numbers}
         try:
             yield
         finally:

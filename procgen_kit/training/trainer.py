@@ -10,16 +10,16 @@ from statistics import fmean
 from typing import Any
 
 from procgen_kit.acting.sampler import Request, Sample, derive_seed
-from procgen_kit.learning.tensors import CPU, use_own_stream
+from procgen_kit.config.games import normalize
+from procgen_kit.learning.tensors import CPU, Batch, use_own_stream
 from procgen_kit.runs import checkpoint
 from procgen_kit.runs.progress import Counters
-from procgen_kit.system import project
 from procgen_kit.system.errors import Failed
 from procgen_kit.system.threads import START_SECONDS, Cancelled, Pulse, Threads
 from procgen_kit.training.budget import Budget
 from procgen_kit.training.plan import Plan
 from procgen_kit.training.process import tuned_for_training
-from procgen_kit.training.replica import Replica
+from procgen_kit.training.replica import Learners, Replica
 
 # Makes what needs Ray: a stand-in for the replica if there are several learners, or else its collector.
 Remote = Callable[..., Any]
@@ -29,15 +29,17 @@ GRACE_SECONDS = 5.0  # after an interruption, for the batches under way to be le
 class Trainer:
     """Users' code runs on a thread of the trainer's own, so that the caller can see it stall."""
 
-    replica: Replica
+    replica: Learners
 
     def __init__(self, plan: Plan, remote: Remote | None = None) -> None:
         self.plan, self.remote, self.pulse = plan, remote, Pulse()
         self.config: Any = plan.experiment.config
         self.budget = Budget(plan.experiment, self.pulse, plan.layout.overlapped)
-        self.episodes: deque[tuple[float, int]] = deque(maxlen=100)  # returns and lengths
+        self.games = plan.experiment.games or [plan.experiment.game]
+        self.episodes = [deque[tuple[float, int]](maxlen=100) for _ in self.games]  # returns and lengths
+        self.unfinished_return = 0.0  # of the episodes under way
         self.metrics: dict[str, float] = {}  # of the last update
-        self.test_return: float | None = None  # if the last step ended with a scoring
+        self.tested: dict[str, float] = {}  # if the last step ended with a scoring
         self.acting = False
         self._launched_at: int | None = None  # the update count of the weights that are playing
         self._cancelled = False
@@ -52,20 +54,34 @@ class Trainer:
         return self._cancelled or (self._launched_at is None and not self.budget.allows_batch())
 
     def recent(self) -> dict[str, float]:
-        """Means over the last 100 episodes."""
-        means = map(fmean, zip(*self.episodes, strict=True)) if self.episodes else [math.nan] * 2
-        return dict(zip(("mean_return", "episode_length"), means, strict=True))
+        """Means over the last 100 episodes of each game."""
+        returns, lengths = (
+            [fmean(each[i] for each in last) if last else math.nan for last in self.episodes] for i in (0, 1)
+        )
+        found = self._columns("mean_return", returns) | self._columns("episode_length", lengths)
+        if len(self.games) > 1:
+            scores = [
+                normalize(game, self.config.env_config["distribution_mode"], value)
+                for game, value in zip(self.games, returns, strict=True)
+            ]
+            found["normalized_score"] = fmean(math.nan if score is None else score for score in scores)
+        return found
+
+    def _columns(self, name: str, values: list[float]) -> dict[str, float]:
+        each = zip(self.games, values, strict=True) if len(values) > 1 else ()
+        return {name: fmean(values), **{f"{name}/{game}": value for game, value in each}}
 
     def build(self, saved: checkpoint.Checkpoint | None = None) -> None:
         plan, source = self.plan, None if saved else self.config.initial_weights
-        initial = checkpoint.find(project.find_file(source)).tensors(training=False) if source else None
+        initial = checkpoint.find(Path(source)).tensors(training=False) if source else None
         self._stack.enter_context(tuned_for_training(self.config.deterministic))
         self._thread = Threads(
             1, self.pulse, partial(use_own_stream, plan.device if plan.learns_here else CPU)
         )
         self._stack.callback(self._thread.close)
         if plan.learns_here:
-            self.replica = self._watched(partial(Replica, plan, self.pulse, initial), START_SECONDS)
+            runners = [self.remote] if self.remote and plan.layout.num_workers else []
+            self.replica = self._watched(partial(Replica, plan, self.pulse, initial, *runners), START_SECONDS)
         else:
             assert self.remote
             self.replica = self.remote(plan, self.pulse, initial)
@@ -79,7 +95,7 @@ class Trainer:
         if (
             self.remote and self.plan.layout.num_workers
         ):  # Ray's processes end with the thread that starts them
-            self.replica.start_acting(seed, self.remote)
+            self.replica.start_acting(seed)
         else:
             self._watched(partial(self.replica.start_acting, seed), START_SECONDS)
         self.acting = True
@@ -88,7 +104,7 @@ class Trainer:
         if not self.acting:
             self.start_acting()
         self.budget.read_clock()
-        started, self.test_return = self.pulse.now(), None
+        started, self.tested = self.pulse.now(), {}
         try:
             self._watched(self._train)
         except BaseException as error:  # out of time, interrupted or failed
@@ -132,7 +148,7 @@ class Trainer:
             return
         counters, config = self.counters, self.config
         steps_before, lag = counters.env_steps, counters.updates - self._launched_at
-        sample = self._collect()
+        sample, batch = self._collect()
         if not sample.is_whole:
             self.budget.too_small = self.budget.has_time()
             return
@@ -146,7 +162,7 @@ class Trainer:
         optimizer_steps, done = self.replica.optimizer_steps, False
         try:
             with counters.timing("learning_seconds", self.pulse.now):
-                self.metrics = self.replica.learn(steps_before, lag)
+                self.metrics = self.replica.learn(batch, steps_before, lag, counters.updates)
             done = True
         finally:
             if done or self.replica.optimizer_steps > optimizer_steps:
@@ -157,7 +173,9 @@ class Trainer:
         interval = config.evaluation_interval
         if interval and counters.updates % interval == 0 and not self.budget.interrupted:
             with counters.timing("evaluation_seconds", self.pulse.now):
-                self.test_return = self.replica.score(config.evaluation_num_episodes)["mean_return"]
+                result = self.replica.score(config.evaluation_num_episodes)
+            each = result.get("games", {"": result}).values()
+            self.tested = self._columns("test_return", [game["mean_return"] for game in each])
 
     def _launch(self, pending_updates: int = 0) -> None:
         if self.budget.allows_batch(pending_updates):
@@ -165,9 +183,9 @@ class Trainer:
             self.replica.launch(request, self.budget.batch_cost)
             self._launched_at = self.counters.updates
 
-    def _collect(self) -> Sample:
+    def _collect(self) -> tuple[Sample, Batch]:
         counters, layout, started = self.counters, self.plan.layout, self.pulse.now()
-        sample, self._launched_at = self.replica.collect(self.budget.has_time), None
+        (sample, batch), self._launched_at = self.replica.collect(self.budget.has_time), None
         if layout.overlapped or layout.num_workers:
             counters.waiting_seconds += self.pulse.now() - started - sample.transfer_seconds
         self.budget.spend(sample.game_steps + self.replica.abandon())  # with the shares of dead runners
@@ -175,9 +193,11 @@ class Trainer:
         counters.inference_seconds += sample.inference_seconds
         counters.transfer_seconds += sample.transfer_seconds
         counters.episodes += len(sample.episodes)
-        self.episodes.extend(sample.episodes)
+        for total, length, game in sample.episodes:
+            self.episodes[game].append((total, length))
+        self.unfinished_return = sample.unfinished_return
         self.budget.note_return(self.recent()["mean_return"])
-        return sample
+        return sample, batch
 
     def _watched(self, work: Callable[[], Any], least_seconds: float = 0) -> Any:
         return self.pulse.wait(self._thread.submit(work), max(self.plan.stall_seconds, least_seconds))

@@ -1,22 +1,33 @@
 """Training from Python, and loggers."""
 
+import io
 import json
 import logging
+import os
+import re
 import signal
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
 import toys
 from helpers import KIT, LAPTOP, ROOT, game, isolated, run, toy, wait_for, write_yaml
+from rich.console import Console
 
 import procgen_kit
+from agents import impala
 from procgen_kit.api import launch
-from procgen_kit.runs import loggers
+from procgen_kit.config.schema import Stop
+from procgen_kit.runs import loggers, trackers
 from procgen_kit.scoring.rollout import rollout
+from procgen_kit.training import progress_bar
 
 
 def process_state():
@@ -46,6 +57,77 @@ def test_refusals_and_failures_are_raised(toy_file):
         procgen_kit.train(toy_file(), set={"config.lrr": 1})
     with pytest.raises(procgen_kit.Failed, match="the planted fault"):
         procgen_kit.train(toy_file(options={"fail_after": 0}))
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_ctrl_c_is_raised_after_the_save_if_the_caller_asks(toy_file, tmp_path, monkeypatch, raises):
+    update = impala.Agent.update
+    monkeypatch.setattr(
+        impala.Agent,
+        "update",
+        lambda *both: (update(*both), os.kill(os.getpid(), signal.SIGINT), time.sleep(0.3)),
+    )
+    with pytest.raises(KeyboardInterrupt) if raises else nullcontext():
+        procgen_kit.train(toy_file(), output=tmp_path / "run", raise_interrupt=raises)
+    assert json.loads((tmp_path / "run/summary.json").read_text())["trained_steps"] == 64
+
+
+def test_rollout_and_report_stand_beside_train(toy_file, outputs):
+    path = procgen_kit.train(toy_file())["run"]
+    result = procgen_kit.rollout(path, episodes=np.int64(3), seed=1)
+    assert result == json.loads(Path(path, "rollout.json").read_text())
+    assert procgen_kit.report([path]) == procgen_kit.report(path) == outputs / "report.html"
+    with pytest.raises(procgen_kit.Refused, match="episodes is 0"):
+        procgen_kit.rollout(path, episodes=0)
+
+
+def test_the_time_left_goes_by_the_speed_since_the_resume(monkeypatch):
+    monkeypatch.setattr(progress_bar, "LOG_LINE_SECONDS", 0)
+    console = Console(file=io.StringIO())
+    with progress_bar.live_progress(Stop(500_000), console) as show:
+        for steps, seconds in ((200_000, 2000), (260_000, 2060)):
+            row = {
+                "env_steps": steps,
+                "trained_steps": steps,
+                "train_seconds": seconds,
+                "steps_per_second": 1000,
+            }
+            show(row | {"mean_return": 0, "test_return": np.nan})
+    assert re.findall(r"(\d+) min left", console.file.getvalue()) == ["5", "4"]
+
+
+MLFLOW_RUNS = """
+import json, sys, mlflow
+client = mlflow.MlflowClient(sys.argv[1])
+runs = client.search_runs([client.get_experiment_by_name("procgen").experiment_id])
+print(json.dumps(sorted([run.info.run_name, run.info.status] for run in runs)))
+"""
+
+
+@pytest.mark.slow
+def test_mlflow_takes_runs_that_start_together_fail_or_move(tmp_path, outputs):
+    def tracked(name, **values):
+        path = write_yaml(tmp_path / f"{name}.yaml", toy(**{"loggers": ["mlflow"], **values}).to_data())
+        command = isolated(*KIT, "train", path, "--output", tmp_path / name)
+        return run(command, int("options" in values), env={"HOME": str(tmp_path)}).stderr
+
+    def states(database):
+        return json.loads(run(isolated(sys.executable, "-c", MLFLOW_RUNS, database)).stdout.splitlines()[-1])
+
+    moved = f"sqlite:///{tmp_path}/moved.db"
+    with ThreadPoolExecutor() as pool:
+        said = [pool.submit(tracked, "a"), pool.submit(tracked, "b", options={"fail_after": 1})]
+    assert not any("logger" in each.result() for each in said)
+    assert states(f"sqlite:///{outputs}/mlflow.db") == [["a", "FINISHED"], ["b", "FAILED"]]
+    assert "logger" not in tracked("a", steps=1088, loggers=[{"mlflow": {"tracking_uri": moved}}])
+    assert states(moved) == [["a", "FINISHED"]]
+
+
+def test_weights_and_biases_is_told_of_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
+    launch.train(toy(options={"fail_after": 0}), tmp_path, machine=LAPTOP)
+    trackers.WandB(tmp_path, {}).close()
+    wandb.init().finish.assert_called_once_with(exit_code=1)
 
 
 @pytest.mark.slow
@@ -85,8 +167,8 @@ def test_a_logger_that_fails_or_stalls_stops_no_training(tmp_path, caplog, monke
 
 @pytest.mark.slow
 def test_weights_and_biases_and_mlflow_follow_one_run(tmp_path, outputs):
-    trackers, path = [{"wandb": {"mode": "offline"}}, "mlflow"], tmp_path / "run"
-    file = write_yaml(tmp_path / "e.yaml", game(steps=128, loggers=trackers, lr=0.125).to_data())
+    both, path = [{"wandb": {"mode": "offline"}}, "mlflow"], tmp_path / "run"
+    file = write_yaml(tmp_path / "e.yaml", game(steps=128, loggers=both, lr=0.125).to_data())
     for arguments in (
         ["train", file, "--output", path],
         ["train", file, "--output", path, "--set", "stop.timesteps_total=256"],

@@ -4,17 +4,23 @@ import json
 import os
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from helpers import KIT, ROOT, background, isolated, kit, run, toy, wait_for, write_yaml
 from PIL import Image
 
-from procgen_kit.cluster.grid import expand
+import procgen_kit
+from procgen_kit.cluster.grid import Grid
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import Document
 from procgen_kit.runs.progress import read_rows
 from procgen_kit.system.errors import Refused
+
+
+def expand(*arguments):
+    return (grid := Grid(*arguments)).trials(), grid.skipped
 
 
 def with_grid(data, **grids):
@@ -83,9 +89,13 @@ def test_a_sweep_resumes_and_outlives_a_failed_trial(tmp_path):
     brake = tmp_path / "brake"
     brake.touch()
     slow, broken = {"brake": str(brake)}, {"fail_at": 20}
-    path = write_yaml(tmp_path / "e.yaml", with_grid(toy().to_data(), env_config=[broken, {}, slow]))
+    path = write_yaml(
+        tmp_path / "e.yaml",
+        with_grid(toy(loggers=[{"toys:Notes": {"how": "raise"}}]).to_data(), env_config=[broken, {}, slow]),
+    )
     command = ["sweep", path, "--episodes", 4, "--output", tmp_path / "sweep"]
-    with background([*KIT, *command, "--json"], tmp_path / "log") as process:
+    as_a_background_job = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+    with background([*as_a_background_job, *KIT, *command, "--json"], tmp_path / "log") as process:
         wait_for(lambda: any(read_rows(run) for run in tmp_path.glob("sweep/*brake*")))
         wait_for(lambda: any(tmp_path.glob("sweep/*/rollout.json")))
         os.killpg(process.pid, signal.SIGINT)
@@ -100,12 +110,46 @@ def test_a_sweep_resumes_and_outlives_a_failed_trial(tmp_path):
     assert any(halted.glob("checkpoints/step-*"))
 
     second, said = kit(*command, status=1)
+    assert "The logger toys:Notes failed" in said
     assert "run_trial" not in said  # Tune's own name for a trial
     assert [trial["status"] for trial in second["trials"]] == ["failed", "scored", "scored"]
     assert (done / "rollout.json").stat().st_mtime_ns == written
     summary = json.loads((halted / "summary.json").read_text())
     assert summary["trained_steps"] == summary["env_steps"] == 1024
     assert "learner_threads: 1" in (halted / "experiment.yaml").read_text()
+
+
+def test_an_invalid_sample_is_skipped_with_its_reason():
+    draft = Draft.of(Document("f", {"test": {"config": {"gamma": {"uniform": [0.5, 1.5]}}}}))
+    trials, skipped = expand(draft, [], 1, 10)
+    assert sorted([*(trial.sample for trial in trials), *skipped]) == list(range(10))
+    assert {"at most 1" in str(reason) for reason in skipped.values()} == {True}
+
+
+@pytest.mark.slow
+def test_a_search_stops_bad_settings_resumes_and_writes_its_winner(tmp_path):
+    command = ["sweep", ROOT / "benchmarks/search.yaml", "--search", "bayes", "--stop-early", "--episodes", 4]
+    command += ["--output", tmp_path / "search", "--set", "config.gamma={uniform: [0, 1.3]}"]
+    first, said = kit(*command, "--samples", 8)
+    states = Counter(trial["status"] for trial in first["trials"])
+    assert (set(states), states.total() + len(first["skipped"])) == ({"scored", "stopped"}, 8)
+    assert "at most 1" in first["skipped"][0]["error"] in said
+    budget = max(trial["env_steps"] for trial in first["trials"])
+    assert all(
+        (trial["env_steps"] <= budget / 3) == (trial["status"] == "stopped") for trial in first["trials"]
+    )
+    stamps = {path: path.stat().st_mtime_ns for path in tmp_path.glob("search/*/rollout.json")}
+
+    second, _ = kit(*command, "--samples", 11, "--write", tmp_path / "best.yaml")
+    assert second["trials"][: states.total()] == first["trials"]
+    assert {path: path.stat().st_mtime_ns for path in stamps} == stamps
+    assert len({json.dumps(trial["values"]) for trial in second["trials"]}) + len(second["skipped"]) == 11
+    best = max(
+        (trial for trial in second["trials"] if trial["status"] == "scored"),
+        key=lambda trial: trial["mean_return"],
+    )
+    assert Draft.read(tmp_path / "best.yaml").check()[0].config.gamma == best["values"]["config.gamma"]
+    assert procgen_kit.rollout(best["run"], episodes=4)["mean_return"] == second["best"]["score"]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The batch scripts, with a stand-in for `scontrol`, and the limits that SLURM passes on."""
 
 import json
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -40,3 +41,30 @@ def test_a_job_saves_at_the_warning_is_requeued_and_goes_on(tmp_path, outputs):
         assert job.wait(120) == 0
     assert json.loads((folder / "summary.json").read_text())["trained_steps"] == 1024
     assert json.loads((folder / "rollout.json").read_text())["episodes"] == 2
+
+
+@pytest.mark.parametrize(
+    ("status", "asked"), [(138, ["requeue 7_17"]), (0, [])], ids=["it is cut", "it just ends"]
+)
+def test_a_warning_during_an_array_tasks_rollout(tmp_path, status, asked):
+    shutil.copytree(ROOT / "slurm", tmp_path / "slurm")
+    scripts = {
+        "scontrol": 'echo "$@" >>asked',
+        "run.sh": f'[ "$1" = train ] && exit; trap "exit {status}" USR1; '
+        "touch playing; while sleep 0.05; do :; done",
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "asked").touch()
+    env = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_ARRAY_JOB_ID": "7",
+        "SLURM_ARRAY_TASK_ID": "17",
+        "PATH": f"{tmp_path}:/usr/bin:/bin",
+    }
+    with background(["bash", "slurm/sweep.sbatch"], tmp_path / "log", tmp_path, env) as job:
+        wait_for((tmp_path / "playing").exists)
+        job.send_signal(signal.SIGUSR1)
+        assert job.wait(5) == 0
+    assert (tmp_path / "asked").read_text().splitlines() == asked

@@ -7,6 +7,7 @@ from helpers import ROOT, commit, edit, git, kit, write_yaml
 
 from procgen_kit.competition import static
 from procgen_kit.competition.rounds import ROUND_VARIABLE, apply_round, load_round
+from procgen_kit.competition.tree import Tree
 from procgen_kit.competition.validate import validate
 from procgen_kit.config.loader import Draft
 from procgen_kit.system.errors import Refused
@@ -24,7 +25,21 @@ def codes(root):
 @pytest.mark.parametrize("name", [path.name for path in sorted(ROOT.glob("experiments/*.yaml"))])
 def test_every_shipped_experiment_can_be_submitted(repository, name):
     (repository / EXPERIMENT).write_bytes((ROOT / "experiments" / name).read_bytes())
-    assert codes(repository) == []
+    as_in_their_papers = name in ("daac.yaml", "drac.yaml", "plr.yaml")  # 25M steps
+    assert codes(repository) == ["rule-steps"] * as_in_their_papers
+
+
+def test_the_zoo_is_never_sent_and_nothing_may_start_from_it(repository):
+    (repository / "zoo/maze").mkdir(parents=True)
+    (repository / "zoo/maze/model.safetensors").touch()
+    (repository / ".dockerignore").unlink()
+    edit(repository / EXPERIMENT, "  config:\n", "  config:\n    initial_weights: ./zoo/maze\n")
+    commit(repository)
+    tree = Tree.of_checkout(repository)
+    assert [
+        "zoo/maze/model.safetensors" in names for names in (tree.files, tree.sent(), tree.in_image())
+    ] == [True, False, False]
+    assert codes(repository) == ["rule-pretrained"]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import LAPTOP, ROOT, experiment, kit
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from procgen_kit.api.launch import train
@@ -11,6 +11,7 @@ from procgen_kit.config.loader import Draft, parse_overrides
 from procgen_kit.config.reader import Document
 from procgen_kit.config.schema import flatten
 from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import decode
 from procgen_kit.training.plan import make_plan
 
 CLEAN = """\
@@ -244,3 +245,17 @@ def test_the_command_refuses_before_any_work(outputs):
     result, said = kit("train", "--set", "config.lrr=1", status=2)
     assert result["problems"][0]["fix"] in said
     assert not outputs.exists()
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"]), max_size=8), st.booleans())
+@example("é→è", True)
+@example("~{<:Ky2;S{#,NpJ)l6HK!#~}", False)
+def test_valid_utf_8_is_read_as_that(words, has_mark):
+    text = f"# {words}\nx:\n  run: IMPALA\n"
+    assert decode(text.encode("utf-8-sig" if has_mark else "utf-8")) == text
+
+
+@pytest.mark.parametrize("written", ["{num_levels:0}", "{env_name: maze, num_levels=0}", "{num_levels 0}"])
+def test_a_key_that_runs_into_its_value_gets_advice_that_works(load, written):
+    with pytest.raises(Refused, match="Write `num_levels: 0`"):
+        load(f"mine:\n  config:\n    env_config: {written}\n")

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import toys
 from helpers import experiment, need, run
+from learners import network
 
 from procgen_kit import make_envs
-from procgen_kit.acting.stacking import split_wrappers
+from procgen_kit.acting.actor import Actor
 from procgen_kit.config.games import GAMES, normalize
 from procgen_kit.envs.assembly import make_base, wrap
-from procgen_kit.learning.tensors import CPU
 from procgen_kit.system.errors import Refused
 
 # Recorded from the official procgen 0.10.7 package.
@@ -220,22 +220,30 @@ def test_envs_that_reset_a_step_late(config):
         [{"action_repeat": {}}, {"frame_difference": {}}],
     ],
 )
-def test_the_devices_stack_equals_the_wrappers(wrappers):
-    on_host, stack = split_wrappers(wrappers, CPU)
-    assert len(on_host) == len(wrappers) - 1
-    whole, rest = (wrap(make_envs({"env_name": "bigfish"}, 4, 0), each) for each in (wrappers, on_host))
-    assert np.array_equal(stack.push(rest.reset()[0], np.ones(4, bool)), whole.reset()[0])
+def test_an_actor_stacks_frames_as_the_wrapper_does(wrappers):
+    whole, rest = (wrap(make_envs({"env_name": "bigfish"}, 4, 0), wrappers) for _ in range(2))
+    actor = Actor(network(), None, 0).attach(rest)
+    assert np.array_equal(actor._observation(), whole.reset()[0])
     ends = 0
     for actions in np.random.default_rng(0).integers(9, size=(150, 4)):
-        obs, _, ended, _, _ = rest.step(actions)
-        assert np.array_equal(stack.push(obs, ended), whole.step(actions)[0])
-        ends += ended.sum()
-    assert ends
+        ends += actor._step(actions)[1].sum()
+        assert np.array_equal(actor.obs, whole.step(actions)[0])
+    assert (ends > 0, actor.stack.deferred) == (True, True)
 
 
 def test_a_stack_that_another_wrapper_reads_stays_on_the_host():
-    wrappers = [{"frame_stack": {}}, {"action_repeat": {}}]
-    assert split_wrappers(wrappers, CPU)[0] == wrappers
+    envs = wrap(make_envs({}, 1, 0), [{"frame_stack": {}}, {"action_repeat": {}}])
+    assert Actor(network(), None, 0).attach(envs).stack is None
+
+
+def test_several_games_are_dealt_to_the_envs_in_turn():
+    games = ["bigfish", "maze", "miner"]
+    mixed = make_envs({"env_name": games, "num_levels": 1, "start_level": 5}, 5, 0)
+    alone = [make_envs({"env_name": games[i % 3], "num_levels": 1, "start_level": 5}, 1, 0) for i in range(5)]
+    assert np.array_equal(mixed.reset()[0], np.concatenate([each.reset()[0] for each in alone]))
+    for actions in np.random.default_rng(0).integers(9, size=(60, 5)):
+        steps = [each.step(action)[:3] for each, action in zip(alone, actions[:, None], strict=True)]
+        np.testing.assert_equal(mixed.step(actions)[:3], tuple(map(np.concatenate, zip(*steps, strict=True))))
 
 
 @pytest.mark.slow
@@ -249,7 +257,7 @@ def test_the_traces_replay_with_qts_wheel_alone(tmp_path):
     need(subprocess.run([*hidden, "true"], capture_output=True).returncode == 0, "cannot mount")
     if platform.machine() != "x86_64":
         pytest.skip("Qt has a wheel for x86-64 only")
-    code = "import envpool, test_envs as t; [t.test_trace_replays(each) for each in t.TRACES]; "
+    code = "import envpool, envs.test_envs as t; [t.test_trace_replays(each) for each in t.TRACES]; "
     code += "print(open('/proc/self/maps').read())"
     loaded = set(re.findall(r"\S+libQt5Gui\S+", run([*hidden, sys.executable, "-c", code]).stdout))
     assert ["PyQt5" in path for path in loaded] == [True]

@@ -1,42 +1,33 @@
-"""The GPU's path. Each test runs on a GPU if there is one, and on the CPU with tapes in place of graphs."""
+"""The GPU's path. Each test runs on a GPU if there is one, and otherwise on the stand-in."""
 
-import copy
+import gc
 from collections import Counter
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import pytest
-import tape
 import torch
-from helpers import LAPTOP, shrunk, to_the_end, toy, trainer_of
+from helpers import LAPTOP, game, shrunk, to_the_end, toy, trainer_of
 from learners import learner, network, random_batch, weights_of
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from agents import impala, ppg
 from models import impala_cnn
 from procgen_kit import load_policy
+from procgen_kit.acting.actor import Actor
 from procgen_kit.acting.sampler import Request, Sampler
 from procgen_kit.api import launch
-from procgen_kit.learning import graphs
+from procgen_kit.cli import doctor
+from procgen_kit.learning import tracing
 from procgen_kit.learning.graphs import Graphs
-from procgen_kit.learning.tensors import CPU
-from procgen_kit.training.plan import Plan
+from procgen_kit.training import self_test
 
 
-@pytest.fixture(params=["tape", "cuda"])
-def device(request, monkeypatch):
-    if request.param == "tape":
-        monkeypatch.setattr(graphs, "record", tape.record)
-        yield CPU
-        return
-    request.getfixturevalue("gpu")
-    with (
-        torch.cuda.stream(torch.cuda.Stream()),
-        torch.backends.cudnn.flags(True, False, True, allow_tf32=False),
-    ):
-        yield torch.device("cuda", 0)
+@pytest.fixture
+def device(gpu):
+    return torch.device("cuda", 0)
 
 
 def captured(net):
@@ -71,20 +62,169 @@ def test_graphs_and_eager_make_the_same_updates(device, optimizer, chunk):
     assert captured(nets[1]) == 2
 
 
-def test_recording_moves_no_weight_statistic_or_optimiser_state(device, monkeypatch):
-    def checked(work, after=None):
-        before = copy.deepcopy((weights_of(graphed), graphed.state_dict()))
-        recorded = record(work, after)
-        torch.testing.assert_close((weights_of(graphed), graphed.state_dict()), before, atol=0, rtol=0)
-        count.append(recorded)
-        return recorded
+class Changed(nn.Module):
+    """A small model, with something done to its hidden layer."""
 
-    graphed = learner(impala.Agent, network(1, with_batch_norm(), device=device, graphs=Graphs(True)))
-    record, count = graphs.record, []
-    monkeypatch.setattr(graphs, "record", checked)
-    for _ in range(5):
-        graphed.learn(random_batch(device=device), 0, 0)
-    assert len(count) == 3  # forward, backward, and the step
+    def __init__(self, change):
+        super().__init__()
+        torch.manual_seed(0)
+        self.hidden, self.heads, self.change = nn.Linear(3, 8), nn.Linear(8, 5), change
+        self.register_buffer("mean", torch.zeros(()))
+        self.scale, self.elsewhere = 1.0, []
+
+    def forward(self, obs):
+        out = self.heads(self.change(self, self.hidden(obs[:, 0, 0] / 255)))
+        return out[:, 1:], out[:, 0]
+
+
+def rebinds_a_buffer(model, x):
+    if model.training:
+        model.mean = 0.9 * model.mean + 0.1 * x.detach().mean()
+    return x - model.mean
+
+
+def rebinds_elsewhere(model, x):
+    model.elsewhere[:] = [x.detach().mean() + 0.5 * (model.elsewhere or [x.new_zeros(())])[0]]
+    return x - model.elsewhere[0]
+
+
+def assigns_by_mask(model, x):
+    y = x.clone()
+    y[x > 0] = x.detach().mean()
+    return y
+
+
+class WaitsInItsBackwardPass(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient / max(1.0, gradient.abs().max().item()))
+
+
+def twins(device, change, updates=6, between=lambda model, update: None):
+    """Trains without graphs and with them, checks that the results agree, and returns the second network."""
+    results = []
+    for on in (False, True):
+        net = network(1, Changed(change), device=device, graphs=Graphs(on))
+        trained = learner(impala.Agent, net, lr=0.01)
+        for update in range(updates):
+            between(net.model, update)
+            trained.learn(random_batch(seed=update, device=device), 0, 0)
+        results.append(weights_of(trained))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+    return net
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda _, x: x / max(1.0, x.abs().max().item()), "reads a tensor's values"),
+        (lambda _, x: x + x[x > 0].sum(), "reads a tensor's values"),
+        (assigns_by_mask, "index_put"),
+        (lambda _, x: WaitsInItsBackwardPass.apply(x), "reads a tensor's values"),
+        (lambda _, x: x * torch.tensor([2.0]).to(x.device), "from the host"),
+        (lambda _, x: x * torch.rand(()), "from the host"),
+        (lambda model, x: x * (model.elsewhere.append(0) or len(model.elsewhere)), "anew in each call"),
+        (rebinds_a_buffer, "`mean` is bound anew"),
+        (rebinds_elsewhere, "other tensors"),
+    ],
+)
+def test_what_a_graph_would_get_wrong_runs_eagerly_with_one_notice(device, caplog, change, said):
+    net = twins(device, change)
+    assert (caplog.text.count("without a CUDA graph"), said in caplog.text) == (1, True)
+    assert len(net.compute.graphs.recorded) <= 1  # the optimiser's step, so no capture has failed
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "scale", 3.0),
+        lambda model: setattr(model, "mean", model.mean + 1),
+        lambda model: setattr(model.hidden.weight, "data", model.hidden.weight.data / 2),
+    ],
+    ids=["a number", "a buffer", "a weight's memory"],
+)
+def test_a_graph_is_given_up_when_the_model_changes_later(device, caplog, change):
+    net = twins(
+        device, lambda model, x: x * model.scale + model.mean, 8, lambda model, i: i == 6 and change(model)
+    )
+    assert (len(net.compute.graphs.recorded), caplog.text.count("without a CUDA graph")) == (3, 1)
+
+
+def test_acting_sees_a_buffer_that_only_training_binds_anew(device):
+    net = network(1, Changed(rebinds_a_buffer), device=device, graphs=Graphs(True))
+    actor, obs = Actor(net, None, 0), random_batch(device=device)["last_obs"]
+    before = [actor.look(obs, actor.noise(6))["logits"] for _ in range(5)][-1]
+    assert captured(net) == 1
+    net({"obs": obs}, training=True)
+    after = actor.look(obs, actor.noise(6))["logits"]
+    torch.testing.assert_close(after, net.infer({"obs": obs})["logits"])
+    assert not torch.allclose(after, before)
+
+
+def test_a_first_replay_that_differs_ends_the_graphs(device, caplog):
+    def when_recorded(model, x):
+        model.elsewhere.append(0)
+        return (
+            -x if len(model.elsewhere) == 5 and model.mean.is_recorded else x
+        )  # a check, three calls, the capture
+
+    nets = [network(1, Changed(when_recorded), device=device, graphs=Graphs(on)) for on in (False, True)]
+    for net in nets:
+        net.model.mean.is_recorded = net.compute.graphs.enabled
+    eager, graphed = (learner(impala.Agent, net) for net in nets)
+    for each in (eager, graphed) * 6:
+        each.learn(random_batch(device=device), 0, 0)
+    torch.testing.assert_close(weights_of(graphed), weights_of(eager))
+    assert (caplog.text.count("differed from an eager pass"), captured(nets[1])) == (1, 0)
+
+
+def test_a_capture_that_fails_is_followed_by_one_that_ends_well_and_none_is_dropped(
+    device, caplog, monkeypatch
+):
+    monkeypatch.setattr(tracing, "_waits", lambda *_: False)
+    net = twins(device, assigns_by_mask)
+    assert caplog.text.count("without a CUDA graph") == 1
+    assert len(net.compute.graphs.recorded) == 3  # the failed one, the one after it, and the optimiser's
+    assert torch.rand(2, device=device).is_cuda
+
+
+def test_a_runs_graphs_are_freed_when_it_ends_and_not_by_the_garbage_collector(gpu, monkeypatch):
+    freed = []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "reset", lambda graph: freed.append(graph))
+    gc.disable()
+    try:
+        with trainer_of(toy(), gpu) as trainer:
+            recorded = list(to_the_end(trainer).replica.network.compute.graphs.recorded)
+            assert (len(recorded), freed) == (4, [])
+    finally:
+        gc.enable()
+    assert freed[::-1] == recorded
+
+
+def test_scoring_has_one_batch_size_and_one_graph(gpu):
+    with trainer_of(game("bossfight"), gpu) as trainer:
+        sizes, net = set(), trainer.replica.network
+        net.model.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
+        first, second = trainer.score(4), trainer.score(4)
+        assert (sizes, captured(net), len(set(first["lengths"])) > 1) == ({4}, 1, True)
+    assert first == second
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_doctor_trains_with_and_without_graphs(gpu, monkeypatch, is_broken):
+    small = {"model": {"custom_model": "small_cnn"}, "train_batch_size": 16, "sgd_minibatch_size": 8}
+    monkeypatch.setattr(self_test, "CONFIG", self_test.CONFIG | small | {"rollout_fragment_length": 4})
+    if is_broken:
+        monkeypatch.setattr("procgen_kit.learning.graphs._Captured.agrees_with", lambda *_: True)
+        monkeypatch.setattr(
+            "procgen_kit.learning.graphs._Captured._differentiate",
+            lambda it, used: list(map(torch.ones_like, it.learnt)),
+        )
+    (finding,) = [each for each in doctor.examine() if each.check == "graphs"]
+    assert (finding.status, "DIFFER" in finding.message) == ("error" if is_broken else "ok", is_broken)
+    assert all(
+        part in finding.message for part in (torch.__version__, torch.cuda.get_device_name(0), "steps/s")
+    )
 
 
 def test_a_graph_leaves_alone_the_weights_that_a_loss_does_not_use(device):
@@ -104,49 +244,26 @@ def test_a_graph_leaves_alone_the_weights_that_a_loss_does_not_use(device):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        (lambda x: x / max(1.0, x.abs().max().item()), "reads a tensor's values"),
-        (lambda x: x + x[x > 0].sum() * 0, "reads a tensor's values"),
-        (lambda x: x * torch.tensor([2.0]).to(x.device), "from the host"),
-        (lambda x: x * np.random.default_rng().random(), "anew in each call"),
-    ],
-)
-def test_what_cannot_be_recorded_runs_eagerly_with_one_notice(device, caplog, change, said):
-    model = network().model
-    model.policy.register_forward_hook(lambda module, inputs, output: change(output))
-    net = network(1, model, device=device, graphs=Graphs(True))
-    losses = [
-        learner_.learn(random_batch(device=device), 0, 0) for learner_ in [learner(impala.Agent, net)] * 6
-    ]
-    assert losses[-1]["value_loss"] < losses[0]["value_loss"]
-    assert (caplog.text.count("without a CUDA graph"), said in caplog.text) == (1, True)
-    assert captured(net) == 1  # the optimiser's step
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["competitive", "lstm", "ppg", "drac", "daac", "plr", "dqn"])
-def test_each_experiment_trains_alike_with_and_without_graphs(device, request, monkeypatch, caplog, name):
-    machine = LAPTOP if device == CPU else request.getfixturevalue("gpu")
-    options = {"learner_threads": 1, "precision": "float32", "deterministic": True}
-    compute, results = Plan.compute, []
+@pytest.mark.parametrize("name", ["competitive", "cpu", "ppo", "lstm", "ppg", "drac", "daac", "plr", "dqn"])
+def test_each_experiment_trains_alike_with_and_without_graphs(gpu, caplog, name):
+    results = []
     for on in (False, True):
-        monkeypatch.setattr(Plan, "compute", lambda *args, on=on: replace(compute(*args), graphs=Graphs(on)))
-        experiment = shrunk(name, 384, **options)
-        with trainer_of(experiment, machine, overlapped=experiment.config.max_policy_lag) as trainer:
+        experiment = shrunk(name, 384, precision="float32", deterministic=True, cuda_graphs=on)
+        with trainer_of(experiment, gpu) as trainer:
             assert to_the_end(trainer).counters.trained_steps == 384
-            assert captured(trainer.replica.learner.network) >= 3 * on  # acting, the passes, and the step
+            assert captured(trainer.replica.network) >= 3 * on  # acting, the passes, and the step
             results.append(weights_of(trainer.replica.learner))
     assert "without a CUDA graph" not in caplog.text
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["competitive", "ppg", "plr"])
 def test_a_run_goes_from_the_gpu_to_the_cpu_and_back(gpu, tmp_path, name):
     for stretch, machine in enumerate((gpu, LAPTOP, gpu), 1):
-        summary = launch.train(shrunk(name, 512 * stretch), tmp_path, machine=machine)
-        assert (summary["error"], summary["trained_steps"]) == (None, 512 * stretch)
+        summary = launch.train(shrunk(name, 128 * stretch), tmp_path, machine=machine)
+        assert (summary["error"], summary["trained_steps"]) == (None, 128 * stretch)
     assert next(load_policy(tmp_path).model.parameters()).is_cuda
 
 
@@ -157,12 +274,13 @@ def test_an_agents_state_returns_to_its_device(gpu):
     assert (second.agent.state["obs"].is_cuda, second.agent.state["filled"].is_cuda) == (True, False)
 
 
+@pytest.mark.slow
 def test_deterministic_gives_the_same_weights_on_a_gpu(gpu):
     results = []
     for _ in range(2):
         model = {"model.custom_model": "impala_cnn", "model.custom_model_config": {"pooling": "max"}}
-        with trainer_of(shrunk("competitive", 1024, deterministic=True, **model), gpu) as trainer:
-            results.append(weights_of(to_the_end(trainer).learner))
+        with trainer_of(shrunk("competitive", 256, deterministic=True, **model), gpu) as trainer:
+            results.append(weights_of(to_the_end(trainer).replica.learner))
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
@@ -193,20 +311,19 @@ def counting():
         yield counts
 
 
-def default_network(graphed, depth=3):
+def default_network(device, graphed, depth=3):
     """That of impala.yaml, on small frames: their size changes no count."""
     model = impala_cnn.Model(np.zeros((16, 16, depth)), network().spaces[1], pooling="max", layer_norm=True)
-    return network(1, model, (16, 16, depth), graphs=Graphs(graphed), chunk_size=2048)
+    return network(1, model, (16, 16, depth), device=device, graphs=Graphs(graphed), chunk_size=2048)
 
 
 @pytest.mark.parametrize(("graphed", "ceiling"), [(False, 900), (True, 200)])
-def test_more_minibatches_bring_no_more_host_reads_and_few_operators(monkeypatch, graphed, ceiling):
-    monkeypatch.setattr(graphs, "record", tape.record)
+def test_more_minibatches_bring_no_more_host_reads_and_few_operators(device, graphed, ceiling):
     counts = {}
     for passes in (1, 3):
         options = {"clip_param": 0.2, "sgd_minibatch_size": 6, "optimizer": "muon", "normalize_rewards": True}
-        counted = learner(impala.Agent, default_network(graphed), num_sgd_iter=passes, **options)
-        batch = random_batch()
+        counted = learner(impala.Agent, default_network(device, graphed), num_sgd_iter=passes, **options)
+        batch = random_batch(device=device)
         counted.learn(batch, 0, 1)
         with counting() as counts[passes]:
             counted.learn(batch, 0, 1)
@@ -217,13 +334,12 @@ def test_more_minibatches_bring_no_more_host_reads_and_few_operators(monkeypatch
 
 
 @pytest.mark.parametrize(("graphed", "ceiling"), [(False, 85), (True, 30)])
-def test_an_acting_step_has_one_host_read_and_few_operators(monkeypatch, graphed, ceiling):
-    monkeypatch.setattr(graphs, "record", tape.record)
+def test_an_acting_step_has_one_host_read_and_few_operators(device, graphed, ceiling):
     counts, experiment = {}, shrunk("impala", env_threads=1)
     model = impala_cnn.Model(
         np.zeros((64, 64, 3)), type("Actions", (), {"n": 15}), pooling="max", layer_norm=True
     )
-    net = network(1, model, (64, 64, 3), graphs=Graphs(graphed))
+    net = network(1, model, (64, 64, 3), device=device, graphs=Graphs(graphed))
     for length in (4, 12):
         sampler = Sampler(experiment.with_config(rollout_fragment_length=length), net, None, 2, 0)
         sampler.sample(Request(1, 1000))

@@ -2,10 +2,12 @@ import copy
 import shutil
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import toys
 from gymnasium import spaces
 from helpers import need, run
 from hypothesis import given
@@ -15,12 +17,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from agents import impala, ppo
 from models import impala_cnn, small_cnn
-from procgen_kit.acting.chooser import Chooser
+from procgen_kit.acting.actor import Actor
 from procgen_kit.config.keys import Augment
 from procgen_kit.learning.augment import augment
 from procgen_kit.learning.muon import orthogonalize
-from procgen_kit.learning.returns import RewardScale, vtrace
+from procgen_kit.learning.rewards import RewardScale
 from procgen_kit.learning.tensors import to_tensor
+from procgen_kit.losses import vtrace
 from procgen_kit.system.errors import Failed
 
 
@@ -83,7 +86,7 @@ def test_chunked_gradients_equal_whole_batch_ones(chunk, threads):
     chunked.agent.loss(logits.view(6, 4, 4), values.view(6, 4), batch)["loss"].mean().backward()
     assert len(net.chunks(batch)) > 1
     chunked.learn(batch, 0, 0)
-    torch.testing.assert_close(chunked.fitter.optimizers[0].gradients, [p.grad for p in whole.parameters()])
+    torch.testing.assert_close(chunked.optimizers[0].gradients, [p.grad for p in whole.parameters()])
 
 
 def test_a_lighter_model_gets_larger_chunks():
@@ -147,7 +150,7 @@ def test_mixed_precision_learns_what_float32_does(precision):
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 def test_an_overflow_in_float16_skips_its_step_and_lowers_the_scale(optimizer):
     mixed = learner(impala.Agent, network(precision="float16"), optimizer=optimizer)
-    scale, before = mixed.fitter.optimizers[0].scale.fill_(2.0**40), weights_of(mixed)
+    scale, before = mixed.optimizers[0].scale.fill_(2.0**40), weights_of(mixed)
     mixed.learn(random_batch(), 0, 0)
     assert scale == 2.0**39
     torch.testing.assert_close(weights_of(mixed), before, atol=0, rtol=0)
@@ -169,7 +172,7 @@ def test_adam_with_weight_decay_is_torchs_adamw():
     theirs = torch.optim.AdamW(twin.parameters(), 0.01, eps=1e-5, weight_decay=0.5)
     for _ in range(3):
         ours.learn(random_batch(), 0, 0)
-        for weight, gradient in zip(twin.parameters(), ours.fitter.optimizers[0].gradients, strict=True):
+        for weight, gradient in zip(twin.parameters(), ours.optimizers[0].gradients, strict=True):
             weight.grad = gradient.clone()
         theirs.step()
     torch.testing.assert_close(weights_of(ours), twin.state_dict())
@@ -206,11 +209,28 @@ def test_a_compiled_model_makes_the_same_update_or_runs_eagerly(compiler, caplog
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     eager, compiled = (learner(impala.Agent, network(model=Tiny(), compiled=on)) for on in (False, True))
     with config.patch({"cpp.cxx": (compiler,)} if compiler else {}):
-        for each in (eager, compiled, eager, compiled):
+        for each in (eager, compiled) * 3:
             each.learn(random_batch(), 0, 0)
     torch.testing.assert_close(weights_of(compiled), weights_of(eager))
     assert caplog.text.count("without torch.compile") == bool(compiler)
     assert compiler or counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.slow
+def test_compiling_changes_no_gradient(monkeypatch):
+    """The heads' stay in float32, and a head that the loss does not use gets none."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    found = []
+    for on in (False, True):
+        torch.manual_seed(0)
+        net = network(model=toys.Dense(None, spaces.Discrete(4), True), precision="bfloat16", compiled=on)
+        for _ in range(2):
+            logits = net({"obs": torch.arange(24).view(8, 1, 1, 3).byte()}, training=True)["logits"]
+            weights = [net.model.policy.weight, net.model.auxiliary_value.weight]
+            gradients = torch.autograd.grad(logits.square().sum(), weights, allow_unused=True)
+        found.append(gradients)
+    assert (found[1][1], net._compiled is None) == (None, False)
+    torch.testing.assert_close(found[1][0], found[0][0])
 
 
 def test_read_only_arrays_are_copied_and_owned_ones_are_not():
@@ -292,9 +312,7 @@ def test_muon_is_stable_under_tf32():
 @pytest.mark.parametrize("lstm", [None, 16])
 def test_muon_leaves_heads_of_any_size_to_adam(lstm):
     model = small_cnn.Model(np.zeros((64, 64, 3)), spaces.Discrete(40), 32, True, lstm)
-    (optimizer,) = learner(
-        impala.Agent, network(model=model, frame=(64, 64, 3)), optimizer="muon"
-    ).fitter.optimizers
+    (optimizer,) = learner(impala.Agent, network(model=model, frame=(64, 64, 3)), optimizer="muon").optimizers
     pairs = zip(model.named_parameters(), optimizer.state, strict=True)
     layers = {name.partition(".")[0] for (name, _), state in pairs if "momentum" in state}
     assert layers == {"convolutions", "dense", *(["lstm"] if lstm else [])}
@@ -309,7 +327,7 @@ def test_an_optimiser_learns_and_resumes_exactly(optimizer):
     second.network.copy_weights(first.network)
     second.load_state_dict(first.state_dict())
     for each in (first, second):
-        each.fitter.seed(1)
+        each.seed(1)
         each.learn(random_batch(), 0, 0)
     torch.testing.assert_close(weights_of(first), weights_of(second), atol=0, rtol=0)
 
@@ -323,15 +341,16 @@ def test_pooling_replaces_the_flatten(pooling, features):
 
 def test_reward_scale_uses_all_returns_so_far():
     scale, returns = RewardScale(torch.device("cpu")), 3 * torch.randn(2, 500)
-    scale(torch.ones(1), returns[0])
-    assert scale(torch.ones(1), returns[1]).item() == pytest.approx(1 / returns.std(correction=0).item())
+    for each in returns:
+        scaled = scale(torch.ones(500), each, torch.zeros(500).long())
+    assert scaled[0].item() == pytest.approx(1 / returns.std(correction=0).item())
 
 
 def test_temperature_sharpens_the_softmax():
     logits, shares = torch.tensor([0.2, 0.8, 0, 0]).log(), []
     for temperature in (1, 0.5, 0):
-        chooser = Chooser(network(), lambda outputs, steps: logits, 0, temperature)
-        actions = chooser.choose(torch.zeros(1, *FRAME, dtype=torch.uint8), chooser.noise(20_000))["actions"]
+        actor = Actor(network(), lambda outputs, steps: logits, 0, temperature)
+        actions = actor.choose(torch.zeros(1, *FRAME, dtype=torch.uint8), actor.noise(20_000))["actions"]
         shares.append(actions.float().mean().item())
     assert shares == pytest.approx([0.8, 16 / 17, 1], abs=0.01)
 
@@ -379,7 +398,7 @@ def test_a_value_gains_nothing_past_its_clip(limit, gradients):
 def test_explained_variance():
     measured = learner(ppo.Agent)
     measured.agent.log_explained_variance(torch.tensor([0.0, 2, 4]), torch.tensor([1.0, 5, 9]))
-    assert measured.fitter.read_metrics() == {"explained_variance": pytest.approx(0.75)}
+    assert measured.read_metrics() == {"explained_variance": pytest.approx(0.75)}
 
 
 @pytest.mark.parametrize("clip", [None, 0.2])

@@ -11,7 +11,7 @@ from helpers import LAPTOP, toy
 
 from procgen_kit import load_policy
 from procgen_kit.api import launch
-from procgen_kit.report.page import write_report
+from procgen_kit.reporting.page import write_report
 from procgen_kit.runs import checkpoint
 from procgen_kit.scoring.rollout import rollout
 

@@ -14,8 +14,10 @@ from safetensors.torch import load_file
 from procgen_kit import load_policy
 from procgen_kit.api import launch
 from procgen_kit.runs import checkpoint
-from procgen_kit.runs.folder import by_step
+from procgen_kit.runs.folder import current_score
+from procgen_kit.runs.manifest import by_step, step_of
 from procgen_kit.runs.progress import read_rows
+from procgen_kit.scoring.rollout import rollout
 from procgen_kit.system.errors import Refused
 from procgen_kit.system.files import locked
 from procgen_kit.training import run as runs
@@ -209,3 +211,67 @@ def test_a_run_stops_at_a_return_and_stays_finished(tmp_path):
     summary = train(experiment, tmp_path)
     assert (summary["stop_reason"], 4 <= summary["mean_return"] < 4.5) == ("return", True)
     assert train(experiment, tmp_path) == summary
+
+
+def cut_in_half(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def test_a_finished_run_whose_last_checkpoint_is_damaged_says_what_its_weights_have(tmp_path, caplog):
+    train(toy(top=EVERY_UPDATE, steps=256), tmp_path)
+    rollout(tmp_path, 9)
+    cut_in_half(tmp_path / "checkpoints/step-000000256/model.safetensors")
+    summary = train(toy(top=EVERY_UPDATE, steps=256), tmp_path)
+    assert (summary["trained_steps"], "finished already" in caplog.text) == (192, False)
+    assert checkpoint.Checkpoint(Path(summary["checkpoint"])).counters.updates == 3
+    assert current_score(tmp_path) is None
+    rollout(tmp_path, 2)
+    assert current_score(tmp_path)["episodes"] == 2
+
+
+def test_a_damaged_checkpoint_takes_no_good_ones_place(tmp_path):
+    top = {"checkpoint_freq": 1, "keep_checkpoints_num": 2}
+    train(toy(top=top, steps=128), tmp_path)
+    cut_in_half(tmp_path / "checkpoints/step-000000128/training.safetensors")
+    train(toy(top=top, steps=192), tmp_path)
+    assert [step_of(path) for path in by_step(tmp_path / "checkpoints")] == [192, 128, 64]
+
+
+@pytest.mark.parametrize("moment", ["damage", "Tensors"])
+def test_a_rollout_outlives_the_pruning_of_its_checkpoint(tmp_path, monkeypatch, moment):
+    def prune_first(*arguments):
+        monkeypatch.undo()
+        train(toy(top=top, steps=128), tmp_path)
+        return getattr(checkpoint, moment)(*arguments)
+
+    top = {"checkpoint_freq": 1, "keep_checkpoints_num": 1}
+    train(toy(top=top, steps=64), tmp_path)
+    monkeypatch.setattr(checkpoint, moment, prune_first)
+    assert rollout(tmp_path, 2)["checkpoint"].endswith("128" if moment == "damage" else "064")
+
+
+@pytest.mark.parametrize(("attribute", "pick"), [("episode_reward_mean", max), ("min-learner/entropy", min)])
+def test_the_best_checkpoint_is_kept_too(tmp_path, attribute, pick):
+    top = {
+        "run": "toys:Flipped",
+        "checkpoint_freq": 1,
+        "keep_checkpoints_num": 1,
+        "checkpoint_score_attr": attribute,
+    }
+    options = {"lr_schedule": [[0, 0.1], [500, 0.1]], "entropy_coeff_schedule": [[0, 0], [400, 0], [401, 9]]}
+    for steps in (640, 1024):
+        summary = train(toy(top=top, steps=steps, **options), tmp_path)
+    column = "mean_return" if pick is max else "learner/entropy"
+    best = pick(read_rows(tmp_path), key=lambda row: row[column])["env_steps"]
+    assert [step_of(path) for path in by_step(tmp_path / "checkpoints")] == [1024, best]
+    assert step_of(Path(summary["best_checkpoint"])) == best
+
+
+def test_the_advice_for_a_locked_run_works(tmp_path):
+    with locked(tmp_path, ""), pytest.raises(Refused, match=r"with another --output\.$"):
+        train(toy(), tmp_path)
+
+
+def test_another_spelling_of_the_agent_resumes():
+    path = train(toy({"run": "IMPALA"}), should_stop=lambda: True)["run"]
+    assert train(toy({"run": "agents.impala:Agent"}))["run"] == path

@@ -177,7 +177,7 @@ def test_a_clip_shows_only_real_play():
 def test_a_rollout_that_stalls_ends_with_the_place(tmp_path):
     train(toy(stall_timeout_s=1), tmp_path, machine=LAPTOP)
     with pytest.raises(Failed, match=r"(?s)rollout stalled.*in fault"):
-        rollout(tmp_path, 1, conditions={"config.env_config": {"fail_at": 2, "how": "hang"}})
+        rollout(tmp_path, 1, conditions={"config.env_config": {"fail_at": 2, "how": "block"}})
 
 
 def test_profiles_improvement_and_intervals_equal_rliables():

@@ -12,8 +12,9 @@ import tarfile
 import uuid
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -28,7 +29,8 @@ from procgen_kit.competition.rounds import Round
 from procgen_kit.competition.tree import Tree
 from procgen_kit.scoring.rollout import rollout
 from procgen_kit.server import archive, tidy
-from procgen_kit.server.app import settle_round
+from procgen_kit.server import final as finals
+from procgen_kit.server.app import make_app, settle_round
 from procgen_kit.server.scheduler import MAX_STARTS, Scheduler
 from procgen_kit.server.store import Store
 from procgen_kit.system.errors import Refused
@@ -308,7 +310,7 @@ def test_a_revoked_late_or_lost_request_is_told_why(store, no_engine, tmp_path):
         assert sending(server.url, store.add_token("a"), packed(), revoke).status_code == 401
         for route in ("/submissions/abc", "/submissions/7", "/nothing", "/?page=2", "/submissions?team=b"):
             answer = call(server.url + route)
-            assert (answer.status_code, "Back to the leaderboard" in answer.text) == (404, True)
+            assert (answer.status_code, "Leaderboard" in answer.text) == (404, True)
     late = write_yaml(tmp_path / "r.yaml", {"games": ["maze"], "closes": "2020-10-20 12:00 Europe/Zurich"})
     with serving(store.root, "--round", late, env=no_engine) as server:
         answer = call(f"{server.url}/api/submissions", store.add_token("a"), packed())
@@ -403,6 +405,108 @@ def test_the_pages_keep_up_and_keep_what_is_typed(browser, store, no_engine):
         assert page.locator("#state").count() == 1
         page.click("text=Forget my token")
         assert "SECRET" not in page.content()
+
+
+def with_final(store, scores):
+    """Publishes a final ranking in which these submissions got these scores, or failed."""
+    maze = {"episodes": 8, "mean_return": 7.25, "ci95": None, "normalized_score": 0.45}
+    rows = [
+        {
+            "id": id,
+            "team": store.submission(id)["team"],
+            "name": "v",
+            "score": score,
+            "ci95": None,
+            "games": {"maze": maze},
+        }
+        for id, score in scores.items()
+    ]
+    store.set_setting("final", rows)
+
+
+def closing_in(seconds):
+    return Round(
+        games={"maze": 1},
+        cpus=3,
+        memory_gb=2.5,
+        closes=f"{datetime.now(UTC) + timedelta(seconds=seconds):%F %T} UTC",
+    )
+
+
+@pytest.mark.slow
+def test_a_final_ranking_is_published_only_while_it_holds(store):
+    for team, score in (("a", 0.5), ("a", 0.4), ("b", 0.3)):
+        store.known_team(team) or store.add_token(team)
+        add(store, team, score)
+    settle_round(store, closing_in(3600))
+    with pytest.raises(Refused, match="open until"):
+        finals.publish(store, print)
+    with_final(store, {1: 0.6, 3: 0.2})
+    assert finals.ranking(store) is None
+    settle_round(store, closing_in(-1))
+    assert [row["id"] for row in finals.ranking(store)] == [1, 3]
+    assert "Repeat `admin final`" in kit("admin", "hide", 1, "--data", store.root)[1]
+    assert finals.ranking(store) is None
+    store.hide(2, True)
+    assert [(row["rank"], row["id"]) for row in finals.ranking(store)] == [(1, 3)]
+    kit("admin", "final", "--undo", "--data", store.root)
+    assert (finals.ranking(store), finals.why_withheld(store)) == (None, None)
+
+
+def test_the_pages_after_an_organiser_acts(browser, store, no_engine):
+    tokens = [store.add_token(team) for team in "abcd"]
+    for team, score in zip("abcd", (0.5, 0.5, 0.9, None), strict=True):
+        add(store, team, score)
+    store.hide(3, True)
+    store.cancel(4)
+    with_final(store, {1: 0.375, 2: None})
+    store.evaluation(3).mkdir()
+    (store.evaluation(3) / "log.txt").write_text("x" * 300_000)
+    settle_round(store, closing_in(-1))
+    with (
+        serving(store.root, "--per-day", 7, env=no_engine) as server,
+        visiting(browser, f"{server.url}/", [404]) as page,
+    ):
+        assert "cancelled" in page.inner_text("#submissions")
+        assert "sent first ranks higher" in page.inner_text("#standings")
+        assert all(part in page.inner_text("#limits") for part in ("3 core", "2.5 GiB", "7 submission"))
+        page.click("#final small a")
+        assert ("0.375" in page.inner_text("#final"), "7.25" in page.inner_text("#final-games")) == (
+            True,
+            True,
+        )
+        page.goto(f"{server.url}/submissions/2")
+        assert "failed" in page.inner_text("#final")
+        page.goto(f"{server.url}/submissions/3")
+        page.fill("[name=token]", tokens[2])
+        page.click("button")
+        assert "last 200 kB" in page.inner_text("#cut")
+        page.click("h1 a")
+        assert "hidden" in page.inner_text("#submissions")
+        store.hide(3, False)
+        page.goto(server.url)
+        assert (page.locator("#final").count(), page.locator("#withheld").count()) == (0, 1)
+
+
+def test_an_idle_page_notices_the_deadline(browser, store):
+    import uvicorn
+
+    round_ = closing_in(3600)
+    settle_round(store, round_)
+    server = uvicorn.Server(
+        uvicorn.Config(make_app(store, round_, 1, lambda: None), port=0, log_level="error")
+    )
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        pool.submit(server.run)
+        stack.callback(setattr, server, "should_exit", True)
+        wait_for(lambda: server.started)
+        page = browser.new_page()
+        page.clock.install()
+        page.goto(f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}/")
+        assert "are open" in page.inner_text("#times")
+        round_.closes = closing_in(-1).closes
+        page.clock.fast_forward(61_000)
+        page.wait_for_selector("#times :text('not taken now')")
 
 
 def test_a_job_that_keeps_bringing_the_server_down_is_given_up_until_it_is_sent_again(engine, store):
@@ -517,7 +621,7 @@ def test_a_whole_event(engine, browser, store, repository, tmp_path):
                         lambda: first.log.read_text().count("====") == 2 or first.poll() is not None, 600
                     )
                     first.send_signal(signal.SIGINT)
-                    assert (first.wait(60), store.final_ranking()) == (1, None)
+                    assert (first.wait(60), finals.ranking(store)) == (1, None)
                 result, said = admin("final")
                 assert (said.count("holds this very evaluation"), "== train" in said) == (1, False)
                 final = {row["id"]: row for row in result["final"]}

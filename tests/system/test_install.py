@@ -1,6 +1,7 @@
 """run.sh, and the kit as an installed package."""
 
 import json
+import os
 import shutil
 import site
 import sys
@@ -41,7 +42,11 @@ def test_the_2020_contract_from_another_folder(repository, tmp_path, outputs):
 def test_set_up_installs_changed_pins_only_and_keeps_stdout_clean(repository):
     (repository / "requirements.txt").write_text("")
     (repository / "procgen_kit/__main__.py").write_text("import sys; print(sys.prefix)")
-    first, second = (run([repository / "run.sh", "doctor"]) for _ in range(2))
+    # As NFS does, it refuses to lock a file that is open only for reading.
+    (repository / "flock").write_text('#!/bin/sh\nls -l /proc/self/fd/"$1" | grep -q "^l.w"\n')
+    (repository / "flock").chmod(0o755)
+    on_nfs = {"PATH": f"{repository}:{os.environ['PATH']}"}
+    first, second = (run([repository / "run.sh", "doctor"], env=on_nfs) for _ in range(2))
     assert first.stdout == second.stdout == f"{repository}/.venv\n"
     assert "Installing" in first.stderr
     assert second.stderr == ""

@@ -8,7 +8,7 @@ from helpers import LAPTOP, ROOT, experiment, kit, toy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from procgen_kit.cluster.sweep import fair_share
+from procgen_kit.cluster.trials import fair_share
 from procgen_kit.config import layout
 from procgen_kit.config.keys import Config
 from procgen_kit.config.loader import Draft
@@ -189,7 +189,9 @@ def test_doctor_gives_each_finding_a_fix(repository):
     [
         ({"learning": 9, "inference": 3, "env": 1}, False, "learner"),
         ({"learning": 7, "inference": 3, "waiting": 3}, False, "learner"),
-        ({"learning": 5, "inference": 4, "env": 3}, False, "inference"),
+        ({"learning": 5, "inference": 4, "env": 3}, False, "learner"),
+        ({"learning": 2, "inference": 1, "env": 1, "evaluation": 6}, False, "evaluation"),
+        ({"learning": 2, "inference": 4, "env": 3}, False, "inference"),
         ({"learning": 1, "inference": 1, "env": 5}, False, "env"),
         ({"learning": 5, "inference": 8, "env": 1, "waiting": 4}, True, "inference"),
         ({"learning": 5, "inference": 4, "env": 1}, True, "learner"),

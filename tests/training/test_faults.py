@@ -13,7 +13,7 @@ import toys
 from helpers import KIT, background, kit, need, run, wait_for
 
 from procgen_kit.runs import checkpoint
-from procgen_kit.runs.folder import by_step
+from procgen_kit.runs.manifest import by_step
 from procgen_kit.runs.progress import read_rows
 
 pytestmark = pytest.mark.slow

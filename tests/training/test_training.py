@@ -19,7 +19,7 @@ from procgen_kit import ProcgenAlgorithm, load_policy, make_envs
 from procgen_kit.api.launch import train
 from procgen_kit.cluster.runners import RemoteRunners
 from procgen_kit.cluster.session import RaySession
-from procgen_kit.runs.folder import by_step
+from procgen_kit.runs.manifest import by_step
 from procgen_kit.runs.progress import read_rows
 from procgen_kit.scoring.rollout import rollout
 from procgen_kit.training.plan import make_plan
@@ -256,6 +256,13 @@ def test_rllibs_evaluate_and_from_checkpoint(tmp_path):
     second.stop()
     assert (scored["episode_return_mean"] > 4, scored["num_episodes"]) == (True, 9)
     assert (results[-1]["done"], last["done"], last["timesteps_total"]) == (False, True, 5120)
+
+
+def test_rllibs_metric_is_a_number_before_any_episode_has_ended():
+    algorithm = ProcgenAlgorithm(plan=make_plan(toy(rollout_fragment_length=4), LAPTOP))
+    result = algorithm.train()
+    algorithm.stop()
+    assert (result["episodes"], 0 < result["env_runners"]["episode_return_mean"] < 4) == (0, True)
 
 
 def test_the_same_seed_gives_the_same_weights(tmp_path):

@@ -1,0 +1,65 @@
+"""Writes what a colleague needs to play a run: its folder, without training state. The zoo is made so."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from procgen_kit.config.schema import as_yaml
+from procgen_kit.runs import checkpoint, code, folder
+from procgen_kit.runs.manifest import MANIFEST, MODEL
+from procgen_kit.runs.progress import Row, as_csv, read_rows
+from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import check_writable, read_json, write_json
+
+CURVE_ROWS = 200
+
+
+def export_folder(saved: checkpoint.Checkpoint, target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise Refused(f"{target} is not empty, and nothing is overwritten. Choose a new folder.")
+    check_writable(target.with_name(f"{target.name}.probe"), "export")
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        _fill(draft := Path(scratch, "agent"), saved)
+        draft.replace(target)
+
+
+def _fill(target: Path, saved: checkpoint.Checkpoint) -> None:
+    run, steps = saved.run, saved.counters.env_steps
+    own = Path("checkpoints", f"step-{steps:09d}")
+    (target / own).mkdir(parents=True)
+    (target / own / MODEL).write_bytes(saved.weights)
+    manifest = saved.manifest | {
+        "crc32": {MODEL: saved.manifest["crc32"][MODEL]},
+        "reward_scales": saved.reward_scales,
+    }
+    write_json(target / own / MANIFEST, manifest)
+    record = read_json(run / folder.RECORD) or dict.fromkeys(("asked", "resolved"), manifest["experiment"])
+    write_json(target / folder.RECORD, record)
+    (target / "experiment.yaml").write_text(as_yaml(saved.manifest["experiment"]), encoding="utf-8")
+    if rows := [row for row in read_rows(run) if row["env_steps"] <= steps]:
+        (target / "progress.csv").write_text(as_csv(_curve(rows)), encoding="utf-8")
+    for path in (run / folder.SUMMARY, *run.glob("rollout*.json")):  # unless they tell of other weights
+        content = read_json(path) or {}
+        if Path(content.get("checkpoint") or "").name == saved.path.name:
+            places = {"run": ".", "checkpoint": str(own), "best_checkpoint": None}
+            write_json(target / path.name, content | {k: v for k, v in places.items() if k in content})
+    if (target / folder.SCORE).exists() and (run / folder.CLIP).exists():
+        shutil.copyfile(run / folder.CLIP, target / folder.CLIP)
+    for name, path in code.users_files(
+        saved.targets, [run / code.COPY] if (run / code.COPY).is_dir() else None
+    ).items():
+        (target / code.COPY / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target / code.COPY / name)
+
+
+def _curve(rows: list[Row]) -> list[Row]:
+    """Fewer rows, and only the columns that tell how the agent played."""
+    stride, kept = (
+        -(-len(rows) // CURVE_ROWS),
+        ("env_steps", "mean_return", "episode_length", "test_return", "normalized_score"),
+    )
+    return [
+        {key: value for key, value in row.items() if key.startswith(kept)}
+        for index, row in enumerate(rows, 1 - len(rows))
+        if index % stride == 0 or "test_return" in row
+    ]
