@@ -27,7 +27,7 @@ class ActorCritic(procgen_kit.Agent):
             "log_probs": self.log_prob(now["logits"], batch["actions"]),
             "values": now["values"],
             "targets": targets,
-            "advantages": self.scaled(advantages),
+            "advantages": self.scaled_advantages(advantages),
         }
         if "previous" in batch:
             steps["previous"] = batch["previous"]
@@ -40,7 +40,7 @@ class ActorCritic(procgen_kit.Agent):
         rho, pg_rho = self.config.vtrace_clip_rho_threshold, self.config.vtrace_clip_pg_rho_threshold
         return self.vtrace(logits, values, batch, clip_rho=rho, clip_pg_rho=pg_rho)
 
-    def scaled(self, advantages: Tensor) -> Tensor:
+    def scaled_advantages(self, advantages: Tensor) -> Tensor:
         return self.standardized(advantages)
 
     def value_loss(self, values: Tensor, targets: Tensor, batch: Batch) -> Tensor:

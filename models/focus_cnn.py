@@ -37,7 +37,7 @@ class Model(ActorCritic):
         )
         self.far = nn.Sequential(nn.MaxPool2d(2), *_convolution(width, 2 * width))
         self.whole = nn.Sequential(nn.MaxPool2d(2), *_convolution(2 * width, 2 * width), nn.MaxPool2d(2))
-        self.focus = nn.Conv2d(width, 1, 1)
+        self.focus = nn.Linear(width, 1)
         self.narrow_near, self.narrow_far = nn.Linear(width, 16), nn.Linear(2 * width, 12)
         self.view = nn.Linear((16 + 12) * (2 * REACH + 1) ** 2, hidden // 2)
         self.previous_action = nn.Linear(hidden // 2, action_space.n)
@@ -50,7 +50,7 @@ class Model(ActorCritic):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
         near = self.near(obs.to(dtype, copy=True).sub_(128).mul_(1 / 128).permute(0, 3, 1, 2))
         far = self.far(near)
-        scores = _standardized(self.focus(near).flatten(1).float())
+        scores = _standardized(self.focus(near.permute(0, 2, 3, 1)).flatten(1).float())
         focus = (scores * SHARPNESS).softmax(1).unflatten(1, near.shape[2:])
         rows, columns = focus.sum(2), focus.sum(1)
         halved = (each.unfold(1, 2, 2).sum(2) for each in (rows, columns))

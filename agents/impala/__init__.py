@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from agents import _actor_critic
-from procgen_kit import Batch, losses, setting
+from procgen_kit import Batch, Refused, losses, setting
 
 UNKNOWN = -100  # the target that cross_entropy skips
 
@@ -51,10 +51,10 @@ class Agent(_actor_critic.ActorCritic):
                 batch["last_value"] = self.evaluate(batch["last_obs"])[1]
             self.fit(batch, self.loss, epochs=1)
 
-    def scaled(self, advantages: Tensor) -> Tensor:
+    def scaled_advantages(self, advantages: Tensor) -> Tensor:
         """A batch without rewards has only noise for advantages. Standardised, it would move the policy."""
         if not (memory := self.config.advantage_memory):
-            return super().scaled(advantages)
+            return super().scaled_advantages(advantages)
         mean, variance = self.moments(advantages)
         sums = torch.stack([variance, torch.ones_like(variance)])
         self.state["variance_sums"] = sums + memory * self.state.get("variance_sums", 0)
@@ -82,6 +82,11 @@ class Agent(_actor_critic.ActorCritic):
             terms["value_loss"] = terms["value_loss"] / self._deviation()
         loss = terms["policy_loss"] + self.config.vf_loss_coeff * terms["value_loss"]
         if weight := self.config.previous_action_coeff:
+            if "model/previous_logits" not in batch:
+                raise Refused(
+                    "config.previous_action_coeff: the model gives no `previous_logits`. "
+                    "Use focus_cnn, or set the key to 0."
+                )
             guesses = batch["model/previous_logits"].movedim(-1, 1)
             terms["previous_action"] = functional.cross_entropy(guesses, batch["previous"], reduction="none")
             loss = loss + weight * terms["previous_action"]
