@@ -58,7 +58,7 @@ def gpu_tests(on_gpu: bool) -> str:
         )
     except subprocess.TimeoutExpired:
         return f"not done in {TEST_SECONDS} s"
-    return "failed" if done.returncode else "passed" if on_gpu else "skipped"
+    return "failed" if done.returncode else "passed" if on_gpu else "passed on the stand-in"
 
 
 def main() -> None:
@@ -108,7 +108,7 @@ def main() -> None:
             {"gpu": device, "cores": usable_cpus(), "tests": tests, "results": results, "ratios": ratios}
         )
     )
-    sys.exit(tests not in ("passed", "skipped") or len(speeds) < len(results))
+    sys.exit(not tests.startswith(("passed", "skipped")) or len(speeds) < len(results))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from benchmarks.plain import ACTIONS, BATCH, ENVS, UNROLL, empty_batch, make_mod
 from procgen_kit.config.games import EnvConfig
 from procgen_kit.envs import procgen
 from procgen_kit.system.machine import usable_cpus
-from procgen_kit.training.process import keep_freed_memory
 
 
 def make_pool(num_envs: int, threads: int, seed: int = 0) -> Any:
@@ -40,17 +39,6 @@ def bare_loop(seconds: float) -> float:
     return speed(iterate, BATCH, seconds)
 
 
-def kernel_bound(seconds: float) -> float:
-    """One core's acting and learning alone, with the kit's allocator settings, times the cores."""
-    model, batch = make_model(), empty_batch(ENVS)
-    keep_freed_memory()
-    torch.set_num_threads(1)
-    adam, frames = torch.optim.Adam(model.parameters()), batch["obs"][0, :ENVS]
-    acting = speed(torch.no_grad()(lambda: model(frames)), ENVS, seconds / 4)
-    learning = speed(lambda: update(model, adam, batch, chunk=64), BATCH, seconds / 2)
-    return usable_cpus() / (1 / acting + 1 / learning)
-
-
 def bare_envpool(seconds: float, envs: int = 64) -> float:
     pool, rng = make_pool(envs, usable_cpus()), np.random.default_rng(0)
     pool.reset()
@@ -58,5 +46,5 @@ def bare_envpool(seconds: float, envs: int = 64) -> float:
 
 
 if __name__ == "__main__":
-    peer: Any = {each.__name__: each for each in (bare_loop, kernel_bound, bare_envpool)}[sys.argv[1]]
+    peer: Any = {each.__name__: each for each in (bare_loop, bare_envpool)}[sys.argv[1]]
     print(json.dumps({"steps_per_second": peer(float(sys.argv[2]), *map(int, sys.argv[3:]))}))

@@ -51,7 +51,7 @@ def budgets_until_found(seed: int) -> float | None:
     for trial in trials:
         spent += trial["env_steps"]
         if trial["status"] == "scored" and math.dist(list(trial["values"].values()), BEST) < NEAR:
-            return spent / budget
+            return float(spent / budget)
     return None
 
 

@@ -40,7 +40,7 @@ def sweep(arguments: list[str], seconds: float | None) -> list[dict[str, Any]]:
         try:
             printed, _ = child.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:
-            child.terminate()  # the trials under way save. A script's background job would ignore SIGINT.
+            child.terminate()  # the trials under way save.
             printed, _ = child.communicate()
         except KeyboardInterrupt:  # the terminal has told the sweep too
             printed, _ = child.communicate()

@@ -6,10 +6,20 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import DEFAULT, kit, print_ratio, run
-from procgen_kit.system.machine import usable_cpus
+from benchmarks.harness import DEFAULT, ROOT, kit, print_ratio, run
+from procgen_kit.system.machine import cpu_name, has_bfloat16, usable_cpus
 
 SECONDS, STEPS = 15, 8192
+CPU_RECIPE = ROOT / "experiments" / "cpu.yaml"
+FLOAT32, STOCK = {"precision": "float32"}, "stock RLlib, at its best"
+RATIOS = (
+    ("kit, auto", STOCK, ">= 3.5 with bfloat16"),
+    ("kit, float32", STOCK, ">= 2"),
+    ("kit, float32", "bare loop", ">= 0.9"),
+    ("impala.yaml, auto", STOCK, "none"),
+    ("cpu.yaml, auto", STOCK, "none"),
+    ("cpu.yaml, float32", STOCK, ">= 6"),
+)
 
 
 def stock(runners: int, threads: int) -> Any:
@@ -20,6 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds, cpus = parser.parse_args().rounds, usable_cpus()
+    print(f"{cpu_name()}, {cpus} cores. `auto` is {'bfloat16' if has_bfloat16() else 'float32'}.")
 
     tried = {}
     for runners, threads in sorted({(0, cpus), (1, max(1, cpus - 1)), (1, cpus)}):
@@ -28,12 +39,13 @@ def main() -> None:
             f"Stock RLlib, {runners} runner(s), {threads} learner thread(s): {speed:.0f} steps/s", flush=True
         )
     systems: dict[str, Callable[[], Any]] = {
-        "kit": partial(kit, "train", steps=STEPS),
-        "stock RLlib, at its best": partial(stock, *max(tried, key=lambda layout: tried[layout])),
+        "kit, auto": partial(kit, "train", steps=2 * STEPS),
+        "kit, float32": partial(kit, "train", steps=STEPS, config=FLOAT32),
+        STOCK: partial(stock, *max(tried, key=lambda layout: tried[layout])),
         "bare loop": partial(run, "benchmarks.peers", "bare_loop", SECONDS),
-        "kit, impala.yaml": partial(kit, "train", steps=STEPS, experiment=DEFAULT),
-        "kit, one remote runner": partial(kit, "train", steps=STEPS, config={"num_workers": 1}),
-        "kernel bound": partial(run, "benchmarks.peers", "kernel_bound", SECONDS),
+        "impala.yaml, auto": partial(kit, "train", steps=STEPS, experiment=DEFAULT),
+        "cpu.yaml, auto": partial(kit, "train", steps=5 * STEPS, experiment=CPU_RECIPE),
+        "cpu.yaml, float32": partial(kit, "train", steps=5 * STEPS, experiment=CPU_RECIPE, config=FLOAT32),
     }
     results = [{name: measure() for name, measure in systems.items()} for _ in range(rounds)]
     speeds = {name: [each[name]["steps_per_second"] for each in results] for name in systems}
@@ -43,14 +55,8 @@ def main() -> None:
             f"{name}: {median(readings):.0f} steps/s ({min(readings):.0f} to {max(readings):.0f}), "
             f"{peak:.0f} MB"
         )
-    for peer, target in (
-        ("stock RLlib, at its best", ">= 1.5"),
-        ("bare loop", ">= 0.9"),
-        ("kernel bound", "1"),
-    ):
-        print_ratio(f"kit / {peer}", list(zip(speeds["kit"], speeds[peer], strict=True)), target)
-    pairs = zip(speeds["kit, impala.yaml"], speeds["stock RLlib, at its best"], strict=True)
-    print_ratio("kit on impala.yaml / stock RLlib on V-trace", list(pairs), "none")
+    for ours, peer, target in RATIOS:
+        print_ratio(f"{ours} / {peer}", list(zip(speeds[ours], speeds[peer], strict=True)), target)
 
 
 if __name__ == "__main__":

@@ -76,4 +76,4 @@ def _around(maps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         for each, size in ((rows, height), (columns, width))
     )
     strips = rows.bmm(maps.permute(0, 2, 3, 1).flatten(2)).unflatten(2, (width, channels))
-    return columns.bmm(strips.transpose(1, 2).flatten(2)).unflatten(2, (-1, channels)).flatten(1, 2)
+    return torch.bmm(columns, strips.transpose(1, 2).flatten(2)).view(-1, (2 * REACH + 1) ** 2, channels)

@@ -27,8 +27,10 @@ def test_the_peers_update_is_the_kits():
 def test_the_gpu_benchmark_can_be_rehearsed():
     printed = run([sys.executable, "-m", "benchmarks.gpu", "--only", "kit", "bare loop"]).stdout
     result = json.loads(printed.splitlines()[-1])
-    speeds = [result["results"][name]["steps_per_second"] for name in ("kit", "bare loop")]
-    assert result["ratios"] == {"kit / bare loop": speeds[0] / speeds[1]}
+    ours, bare = (result["results"][name] for name in ("kit", "bare loop"))
+    assert "error" not in ours | bare
+    assert ours["shares"]["learning"] > 0
+    assert 0 < sum(ours["shares"].values()) < 2.1  # acting may go on beside learning
 
 
 @pytest.mark.slow

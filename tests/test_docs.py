@@ -78,6 +78,20 @@ def test_the_public_surface_is_listed():
     assert all(f"`{name}" in reference for name in procgen_kit.__all__)
 
 
+AVERAGED = """
+import copy
+from agents import impala
+
+class Agent(impala.Agent):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.scored_model = copy.deepcopy(self.model)
+
+    def update(self, batch):
+        super().update(batch)
+        for mean, now in zip(self.scored_model.parameters(), self.model.parameters()):
+            mean.data.lerp_(now.data, 0.1)
+"""
 WAYS_IN = """
 import numpy as np, procgen_kit, torch
 from safetensors.torch import load_file
@@ -95,7 +109,7 @@ def trained(agent, model="tiny", **config):
     state = load_file(Path(summary["checkpoint"], "training.safetensors"))
     return policy.model, state, read_rows(Path(summary["run"]))[-1]
 
-_, state, row = trained("predictive", "featured", augment={"translate": 4})
+_, state, row = trained("predictive", augment={"translate": 4})
 assert row["learner/worst_guess"] > 0 and state["optimizer-1/4.step"] == 6 and "owned/predictor/bias" in state
 model, state, _ = trained("averaged", loggers=["models.notes:Notes"])
 assert 0 < (model.heads.weight - state["trained-model/heads.weight"]).abs().max() < 0.01
@@ -104,6 +118,18 @@ assert trained("warm")[2]["learner/approx_kl"] > 1e-4
 assert trained("IMPALA", "remembering")[2]["learner/approx_kl"] < 1e-4
 assert trained("patient")[1]["level_weights"].min() < 1
 assert len(trained("rehearsing")[1]["agent/obs"]) == 512
+"""
+ON_BOTH = """
+import runpy, shutil, sys, procgen_kit
+sys.path.append({!r})
+from stand_in_gpu import stand_in
+runpy.run_path("ways_in.py")
+shutil.rmtree("runs")
+with stand_in():
+    runpy.run_path("ways_in.py")
+    for name in ("mine", "cartpole"):
+        run = procgen_kit.train(f"experiments/{{name}}.yaml", set={{"stop.timesteps_total": 2048}})["run"]
+        assert "num_gpus: 1" in open(f"{{run}}/experiment.yaml").read()
 """
 
 
@@ -118,8 +144,9 @@ def test_the_guides_examples(repository, tmp_path):
     kit("train", "experiments/mine.yaml", "--output", tmp_path / "mine", **here)
     assert read_rows(tmp_path / "mine")[-1]["learner/logit_size"] > 0
     assert run([sys.executable, "play.py", tmp_path / "mine"], **here).stdout == "(4, 64, 64, 3)\n"
+    (repository / "agents/averaged.py").write_text(AVERAGED)
     (repository / "ways_in.py").write_text(WAYS_IN)
-    run([sys.executable, "ways_in.py"], **here)
+    run([sys.executable, "-c", ON_BOTH.format(str(ROOT / "tests"))], **here)
     lr, checkpoint = run(isolated(sys.executable, "search.py"), **here).stdout.splitlines()[-1].split()
     assert float(lr) > 0
     assert kit("rollout", checkpoint, **here)[0]["mean_return"] > 50  # a random policy gets 22

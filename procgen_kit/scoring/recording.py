@@ -25,7 +25,7 @@ class Episode:
     # own `frames` if they were asked for, and a recurrent model's past.
     steps: np.ndarray
 
-    def __getitem__(self, key: str) -> np.ndarray:
+    def __getitem__(self, key: str) -> Any:
         count = len(self.steps)
         if key == "rewards":  # raw, whatever the wrappers make of them
             return np.asarray(np.diff([0, *self.steps["earned"][1:], self.played.total])[:count], np.float32)

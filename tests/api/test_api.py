@@ -109,7 +109,7 @@ def test_mlflow_takes_runs_that_start_together_fail_or_move(tmp_path, outputs):
     def tracked(name, **values):
         path = write_yaml(tmp_path / f"{name}.yaml", toy(**{"loggers": ["mlflow"], **values}).to_data())
         command = isolated(*KIT, "train", path, "--output", tmp_path / name)
-        return run(command, int("options" in values), env={"HOME": str(tmp_path)}).stderr
+        return run(command, int("options" in values), cwd=tmp_path, env={"HOME": str(tmp_path)}).stderr
 
     def states(database):
         return json.loads(run(isolated(sys.executable, "-c", MLFLOW_RUNS, database)).stdout.splitlines()[-1])

@@ -69,7 +69,7 @@ def test_an_exported_folder_plays_and_runs_its_code_only_if_asked(project, tmp_p
     train(toy(model="own_model:Model", lr=0.05, normalize_rewards=True), run, machine=LAPTOP)
     score = procgen_kit.rollout(run, episodes=20)
     export_folder(find(run), target)
-    assert not list(target.rglob("training.safetensors")) + list(target.rglob("agents"))
+    assert not list(target.rglob("training.safetensors")) + list(target.rglob("procgen_kit"))
     assert str(tmp_path) not in "".join(path.read_text() for path in target.rglob("*.json"))
     assert find(target).reward_scales == find(run).reward_scales != [1]
     with pytest.raises(Refused, match="not empty"):
