@@ -60,7 +60,8 @@ def shrunk(name, steps=512, **config):
     options = {"auxiliary_value": True} if name == "ppg" else {}
     sizes = {"train_batch_size": 128, "sgd_minibatch_size": 64, "rollout_fragment_length": 16}
     sizes |= {"buffer_size": 1024} if name == "dqn" else {}
-    config = {"model.custom_model": "small_cnn", "model.custom_model_config": options, **sizes, **config}
+    model = "focus_cnn" if name == "cpu" else "small_cnn"
+    config = {"model.custom_model": model, "model.custom_model_config": options, **sizes, **config}
     values = {"stop.timesteps_total": steps, **{f"config.{key}": value for key, value in config.items()}}
     return draft.with_values(values).check()[0]
 

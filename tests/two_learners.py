@@ -14,7 +14,7 @@ os.environ.update(ray_nodes.ENV)
 
 import ray  # noqa: E402 (it reads the token when it is imported)
 
-from procgen_kit import launch  # noqa: E402
+from procgen_kit.api import launch  # noqa: E402
 from procgen_kit.cluster.session import RaySession  # noqa: E402
 
 with ray_nodes.head_node(scratch):

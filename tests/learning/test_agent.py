@@ -11,7 +11,7 @@ from learners import learner, network, random_batch, weights_of
 from torch import nn
 
 from agents import daac, dqn, impala, ppo
-from models import impala_cnn, small_cnn
+from models import focus_cnn, impala_cnn, small_cnn
 from procgen_kit.api import launch
 from procgen_kit.system.errors import Failed, Refused
 
@@ -172,7 +172,7 @@ def test_an_attribute_that_a_resume_would_lose_is_named_once(caplog):
     assert [record.args[0] for record in caplog.records] == ["count", "history", "mean"]
 
 
-@pytest.mark.parametrize("module", [impala_cnn, small_cnn])
+@pytest.mark.parametrize("module", [focus_cnn, impala_cnn, small_cnn])
 def test_a_shipped_model_gives_features_and_still_unpacks_as_a_pair(module):
     frames = torch.zeros(2, 64, 64, 3, dtype=torch.uint8)
     model = module.Model(frames[0], network().spaces[1], hidden=32)

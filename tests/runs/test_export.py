@@ -111,7 +111,7 @@ def test_a_checkpoint_without_its_training_state_still_plays(tmp_path):
 
 
 LSTM = {
-    "custom_model": "small_cnn",
+    "custom_model": "focus_cnn",
     "use_lstm": True,
     "lstm_cell_size": 8,
     "lstm_use_prev_action_reward": True,
