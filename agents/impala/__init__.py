@@ -58,9 +58,9 @@ class Agent(_actor_critic.ActorCritic):
         mean, variance = self.moments(advantages)
         sums = torch.stack([variance, torch.ones_like(variance)])
         self.state["variance_sums"] = sums + memory * self.state.get("variance_sums", 0)
-        return (advantages - mean) / self._deviation()
+        return (advantages - mean) / self.advantage_deviation()
 
-    def _deviation(self) -> Tensor:
+    def advantage_deviation(self) -> Tensor:
         return torch.div(*self.state["variance_sums"]).sqrt() + 1e-8
 
     def loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
@@ -79,7 +79,7 @@ class Agent(_actor_critic.ActorCritic):
         if (
             clip and self.config.advantage_memory
         ):  # so that neither loss drowns the other as advantages shrink
-            terms["value_loss"] = terms["value_loss"] / self._deviation()
+            terms["value_loss"] = terms["value_loss"] / self.advantage_deviation()
         loss = terms["policy_loss"] + self.config.vf_loss_coeff * terms["value_loss"]
         if weight := self.config.previous_action_coeff:
             if "model/previous_logits" not in batch:
