@@ -5,6 +5,7 @@ import logging
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -165,10 +166,12 @@ def _look(index: int, points: int) -> dict[str, Any]:
 def _families(text: str) -> list[str]:
     """The default font, then installed ones for the letters that it lacks."""
     families, missing = [], set(map(ord, text)) - {ord("\n")}
-    default = font_manager.findfont("DejaVu Sans")
-    fonts = [
-        (font.name, font.fname) for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name
-    ]
+    default, known = font_manager.findfont("DejaVu Sans"), font_manager.fontManager.ttflist
+    if not text.isascii():  # matplotlib's cache lacks the fonts that were installed after it was made
+        for path in set(font_manager.findSystemFonts()) - {font.fname for font in known}:
+            with suppress(RuntimeError, OSError):
+                font_manager.fontManager.addfont(path)
+    fonts = [(font.name, font.fname) for font in known if "Last Resort" not in font.name]
     for name, path in [("DejaVu Sans", default), *sorted(fonts)]:
         if missing and (found := missing & font_manager.get_font(path).get_charmap().keys()):
             families.append(name)

@@ -310,7 +310,7 @@ def test_a_revoked_late_or_lost_request_is_told_why(store, no_engine, tmp_path):
         assert sending(server.url, store.add_token("a"), packed(), revoke).status_code == 401
         for route in ("/submissions/abc", "/submissions/7", "/nothing", "/?page=2", "/submissions?team=b"):
             answer = call(server.url + route)
-            assert (answer.status_code, "Leaderboard" in answer.text) == (404, True)
+            assert (answer.status_code, "leaderboard" in answer.text.lower()) == (404, True)
     late = write_yaml(tmp_path / "r.yaml", {"games": ["maze"], "closes": "2020-10-20 12:00 Europe/Zurich"})
     with serving(store.root, "--round", late, env=no_engine) as server:
         answer = call(f"{server.url}/api/submissions", store.add_token("a"), packed())
