@@ -12,7 +12,7 @@ class Tape(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls, self.before, self.made = [], {}, {}
+        self.calls, self.before, self.made, self.indices = [], {}, {}, set()
         self.is_freed = False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -31,6 +31,7 @@ class Tape(TorchDispatchMode):
         arguments = tree_map_only(Tensor, fixed, (args, kwargs or {}))
         result = func(*args, **kwargs or {})
         memories = [tensor.untyped_storage() for tensor in tensors(result)]
+        self.indices |= {each.data_ptr() for each in tensors(result) if each.dtype == torch.int64}
         self.made |= {each.data_ptr(): each for each in memories if each.data_ptr() not in self.before}
         if any(tensor.is_cuda for tensor in given + tensors(result)):
             self.calls.append((func, *arguments, list(map(fixed, tensors(result)))))
@@ -40,9 +41,9 @@ class Tape(TorchDispatchMode):
         super().__exit__(*error)
         for memory, content in self.before.values():
             memory.copy_(content)
-        for memory in self.made.values():
+        for memory in self.made.values():  # indices stay valid, as recording a backward pass runs its kernels
             if getattr(memory, "on_gpu", False):
-                memory.fill_(255)
+                memory.fill_(0 if memory.data_ptr() in self.indices else 255)
 
     def replay(self):
         assert not self.is_freed

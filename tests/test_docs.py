@@ -112,7 +112,7 @@ def trained(agent, model="tiny", **config):
 _, state, row = trained("predictive", augment={"translate": 4})
 assert row["learner/worst_guess"] > 0 and state["optimizer-1/4.step"] == 6 and "owned/predictor/bias" in state
 model, state, _ = trained("averaged", loggers=["models.notes:Notes"])
-assert 0 < (model.heads.weight - state["trained-model/heads.weight"]).abs().max() < 0.01
+assert 0 < (model.heads.weight.cpu() - state["trained-model/heads.weight"]).abs().max() < 0.01
 assert Path("runs/averaged/notes.txt").read_text().split()[::2] == ["256", "512"]
 assert trained("warm")[2]["learner/approx_kl"] > 1e-4
 assert trained("IMPALA", "remembering")[2]["learner/approx_kl"] < 1e-4
