@@ -171,7 +171,8 @@ class Sampler:
             seconds = (actor.env_seconds, inference_seconds, 0.0)
             return Sample(is_whole, meter.steps - before, meter.episodes, *seconds, meter.running.mean())
 
-        sample = joined(list(compute.lanes.map(play, self.groups)))
+        with self.network.unchanged():
+            sample = joined(list(compute.lanes.map(play, self.groups)))
         return sample, batch | {key: to_tensor(array, device=compute.device) for key, array in played.items()}
 
     def close(self) -> None:

@@ -5,8 +5,8 @@ import logging
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from procgen_kit.learning import contract
 from procgen_kit.learning.graphs import Graphs
 from procgen_kit.learning.joining import Reach, joined, reach_of
-from procgen_kit.learning.onednn import OneDnnLayout
+from procgen_kit.learning.onednn import OneDnnLayout, Prepared
 from procgen_kit.learning.tensors import CPU, Batch, to_device, to_tensor, use_threads
 from procgen_kit.system.threads import Pulse, Threads
 
@@ -65,6 +65,7 @@ class Network:
         self._layers = list(model.modules())
         self._reach: Reach | None = None
         self._lane = threading.local()
+        self._prepared: Prepared | None = None
         precisions = dict.fromkeys([compute.precision, *["float32"] * compute.may_widen])
         layouts = [True, False] if compute.onednn and not compute.compiled else [False]
         self._ways = [
@@ -144,6 +145,15 @@ class Network:
         parts = list(self.compute.lanes.map(infer, chunks))
         return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """For a span without gradients, in which nothing changes the weights: they are prepared once."""
+        self._prepared = {}
+        try:
+            yield
+        finally:
+            self._prepared = None
+
     def get_weights(self) -> Weights:
         """One flat array for each data type, so a GPU is waited for once, not once a parameter."""
         return {
@@ -180,7 +190,7 @@ class Network:
     ) -> tuple[Batch, OneDnnLayout | None]:
         if way.onednn and any(layer._forward_hooks or layer._forward_pre_hooks for layer in self._layers):
             raise RuntimeError("a hook might keep a tensor that nothing else can read")
-        mixed, layout = way.precision != "float32", OneDnnLayout() if way.onednn else None
+        mixed, layout = way.precision != "float32", OneDnnLayout(self._prepared) if way.onednn else None
         dtype = getattr(torch, way.precision) if mixed else None
         # Autocast's cache of cast weights would go stale in a graph.
         with torch.autocast(self.compute.device.type, dtype, mixed, False), layout or nullcontext():

@@ -4,10 +4,11 @@ torch pools ordinary tensors with slow kernels of its own, and oneDNN's tensors 
 operations take such tensors, so every other one gets an ordinary copy.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
@@ -17,14 +18,16 @@ _KEEP_LAYOUT = {
     *(functional.max_pool2d, functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_),
     *(Tensor.add, Tensor.add_, Tensor.size, Tensor.dim, Tensor.shape.__get__),  # type: ignore[attr-defined]
 }
+Prepared = dict[tuple, tuple[Tensor, Tensor]]
 
 
 class OneDnnLayout(TorchFunctionMode):
     """For one pass. A model that it does not suit raises an error, and never gives another result."""
 
-    def __init__(self) -> None:
+    def __init__(self, prepared: Prepared | None = None) -> None:
+        """`prepared` keeps weights as the kernels want them. For a few frames, that is half of the work."""
         super().__init__()
-        self.pools = 0
+        self.pools, self.prepared = 0, prepared
         self.copies: list[tuple[Tensor, int, Tensor, int]] = []  # originals and copies, with their versions
 
     @property
@@ -35,7 +38,10 @@ class OneDnnLayout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.conv2d:
-            return _convolve(*args, **kwargs)
+            return self._convolve(*args, **kwargs)
+        if func is functional.linear and len(args) > 1 and torch.is_autocast_enabled("cpu"):
+            dtype, weight = torch.get_autocast_dtype("cpu"), args[1]
+            args = (args[0], self._weight(weight, lambda: weight.to(dtype), dtype), *args[2:])
         if func in _KEEP_LAYOUT and all(each.is_mkldnn for each in args if isinstance(each, Tensor)):
             self.pools += func is functional.max_pool2d
             return func(*args, **kwargs)
@@ -56,19 +62,32 @@ class OneDnnLayout(TorchFunctionMode):
         self.copies.append((tensor, tensor._version, copy, copy._version))
         return copy
 
+    def _weight(self, weight: Tensor, prepare: Callable[[], Tensor], *use: object) -> Tensor:
+        if self.prepared is None or not isinstance(weight, nn.Parameter):
+            return weight
+        if (key := (id(weight), weight._version, *use)) not in self.prepared:
+            self.prepared[key] = (weight, prepare())  # held, so that no other tensor gets its id
+        return self.prepared[key][1]
 
-def _convolve(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-    maps = input if input.is_mkldnn else input.to(dtype, memory_format=torch.contiguous_format).to_mkldnn()
-    sizes = (_pair(padding), _pair(stride), _pair(dilation))
-    return torch.mkldnn_convolution(
-        maps, weight.to(dtype), bias if bias is None else bias.to(dtype), *sizes, groups
-    )
+    def _convolve(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+        maps = (
+            input if input.is_mkldnn else input.to(dtype, memory_format=torch.contiguous_format).to_mkldnn()
+        )
+        sizes = (_pair(padding), _pair(stride), _pair(dilation), groups)
+
+        def reordered() -> Tensor:
+            plain = weight.to(dtype).contiguous().to_mkldnn()
+            return torch.ops.aten.mkldnn_reorder_conv2d_weight(plain, *sizes)  # type: ignore[no-any-return]
+
+        kernel = self._weight(weight, reordered, dtype, *sizes).to(dtype)
+        return torch.mkldnn_convolution(maps, kernel, bias if bias is None else bias.to(dtype), *sizes)

@@ -117,3 +117,17 @@ def test_a_policy_is_scored_in_float32_wherever_it_trains(tmp_path, monkeypatch)
         trainer.save(tmp_path)
     rollout(tmp_path, 1)
     assert (trained, types) == ({torch.bfloat16}, {torch.float32})
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_weights_are_prepared_once_for_a_span_and_anew_for_the_next(precision):
+    net, frames = (
+        network(1, pooling(), onednn=True, precision=precision, may_widen=True),
+        random_batch()["last_obs"],
+    )
+    for _ in range(2):
+        expected = net.infer({"obs": frames})
+        with net.unchanged():
+            torch.testing.assert_close([net.infer({"obs": frames}) for _ in range(2)], [expected] * 2)
+            assert len(net._prepared) > 0 or not net._ways[0].onednn
+        net.model.conv.weight.data.mul_(-2)  # this way, torch does not count it as a change
