@@ -78,7 +78,7 @@ class Examination:
 
     def _rewards(self, episode: Episode) -> np.ndarray:
         limit = LIMIT * self._scale(episode) if self.saved.experiment.config.normalize_rewards else np.inf
-        return episode["rewards"].clip(-limit, limit)
+        return np.asarray(episode["rewards"].clip(-limit, limit))
 
     def _scale(self, episode: Episode) -> float:
         scales = dict(zip(self.saved.experiment.games, self.saved.reward_scales, strict=False))
