@@ -1,5 +1,5 @@
-# Our best recipe for the evaluator's node: 8 vCPUs, one GPU, two hours. It was not measured on such a
-# node, nor at this budget. docs/results.md lists how it differs from efficient.yaml, which was.
+# A recipe for the evaluator's node: 8 vCPUs, one GPU, two hours. It was not measured on such a
+# node, nor at this budget.
 competitive:
   run: IMPALA
   stop: {timesteps_total: 8000000, time_total_s: 7200}

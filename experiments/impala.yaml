@@ -1,5 +1,4 @@
-# The competition setting, and the default submission. docs/experiments.md lists every key, and
-# docs/results.md has its scores.
+# The competition setting, and the default submission. docs/experiments.md lists every key.
 impala:
   run: IMPALA
   env: procgen_env_wrapper
