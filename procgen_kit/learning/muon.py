@@ -13,6 +13,7 @@ from procgen_kit.system.threads import Threads
 
 MOMENTUM = 0.9
 MIN_OUTPUTS = 16  # a narrower layer has too few directions to even out
+SPENT = 1e-12  # a dead unit's momentum would fade into subnormal numbers, 100 times slower on Intel CPUs
 ADAM_STEP_SIZE = 0.2  # the root mean square of a typical Adam step, so that `lr` means much the same
 
 
@@ -36,6 +37,7 @@ def muon_step(
         group = by_shape[shape]
         gradient = torch.stack([gradients[index] for index in group]).nan_to_num_(0, 0, 0)
         momentum = torch.stack([momenta[index] for index in group]).lerp_(gradient, blend.to(gradient.dtype))
+        momentum = torch.hardshrink(momentum, SPENT)
         torch._foreach_copy_([momenta[index] for index in group], momentum.unbind())
         direction = orthogonalize(gradient.lerp_(momentum, MOMENTUM).flatten(2))
         change = direction * (lr * (ADAM_STEP_SIZE * max(direction.shape[1:]) ** 0.5))
