@@ -299,6 +299,16 @@ def test_muon_evens_out_the_directions_of_each_matrix(shape):
     torch.testing.assert_close(evened, torch.eye(16).expand(2, -1, -1), atol=0.33, rtol=0)
 
 
+def test_the_momentum_of_a_dead_unit_ends_at_zero():
+    muon = learner(impala.Agent, optimizer="muon")
+    momentum = next(state["momentum"] for state in muon.optimizers[0].state if "momentum" in state)
+    momentum.fill_(1e-20)
+    for weight in muon.network.model.parameters():
+        weight.register_hook(torch.zeros_like)
+    muon.learn(random_batch(), 0, 0)
+    assert not momentum.any()
+
+
 def test_muon_is_stable_under_tf32():
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(4, 64, 576), full_matrices=False)
