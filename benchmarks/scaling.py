@@ -91,7 +91,7 @@ CHECKS: dict[Callable[[], Pair], str] = {
     learner: "<= 1.2",
     sweep: ">= 0.95",
     parallel: ">= 1.8",
-    plumbing: ">= 0.65",
+    plumbing: ">= 0.70",
     learners: ">= 1.7",
     memory: "1",
 }
