@@ -13,8 +13,10 @@ settings.load_profile("seeded")
 # A background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command that a test starts compiles the kit again
 os.environ.update(
     PROCGEN_KIT_CPUS="2",
+    OMP_WAIT_POLICY="passive",  # tests share the cores, and a thread that spins takes another test's
     GIT_CONFIG_GLOBAL=os.devnull,
     **{f"GIT_{who}_{key}": "tests@localhost" for who in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")},
 )
