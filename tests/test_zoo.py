@@ -1,0 +1,33 @@
+"""The trained agents, against their cards and the manual."""
+
+import json
+import math
+from statistics import stdev
+
+import pytest
+from helpers import ROOT
+
+import procgen_kit
+
+AGENTS = sorted((ROOT / "zoo").iterdir())
+EPISODES = 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.name)
+def test_an_agent_scores_as_its_card_says(agent):
+    card = json.loads((agent / "rollout.json").read_text())
+    played = procgen_kit.rollout(agent, episodes=EPISODES, seed=1)
+    assert played["game"] == agent.name
+    assert abs(played["mean_return"] - card["mean_return"]) < 3.5 * stdev(card["returns"]) / math.sqrt(
+        EPISODES
+    )
+
+
+@pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.name)
+def test_an_agent_is_small_and_the_manual_has_its_score(agent):
+    card, summary = (json.loads((agent / name).read_text()) for name in ("rollout.json", "summary.json"))
+    assert sum(path.stat().st_size for path in agent.rglob("*") if path.is_file()) <= 2_000_000
+    assert (card["episodes"], summary["stop_reason"], len(summary["commit"])) == (1000, "steps", 40)
+    for page in ("README.md", "docs/results.md"):
+        assert f"| {agent.name} | **{card['mean_return']:.1f}**" in (ROOT / page).read_text()
