@@ -39,6 +39,7 @@ def test_each_game_has_its_own_reward_scale():
     )
 
 
+@pytest.mark.slow
 def test_each_game_has_its_curve_and_its_score(tmp_path):
     options = {"evaluation_interval": 8, "evaluation_num_episodes": 1, "normalize_rewards": True, **MERGED}
     train(

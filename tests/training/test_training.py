@@ -226,6 +226,7 @@ def test_an_agent_may_keep_a_batch():
     assert all(torch.equal(*pair) for pair in kept)
 
 
+@pytest.mark.slow
 def test_scoring_during_training_changes_neither_weights_nor_budget(tmp_path):
     options = {"levels": 2, "steps": 768, "augment": {"translate": 2}}
     plain = trained(game(**options), tmp_path / "plain", LAPTOP)
