@@ -9,7 +9,7 @@ from helpers import ROOT
 
 import procgen_kit
 
-AGENTS = sorted((ROOT / "zoo").iterdir())
+AGENTS = sorted(card.parent for card in ROOT.glob("zoo/*/rollout.json"))
 EPISODES = 32
 
 
