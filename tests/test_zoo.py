@@ -9,7 +9,7 @@ from helpers import ROOT
 
 import procgen_kit
 
-AGENTS = sorted(card.parent for card in ROOT.glob("zoo/*/rollout.json"))
+AGENTS = sorted(path for path in (ROOT / "zoo").iterdir() if path.name != "unfinished")
 EPISODES = 32
 
 
