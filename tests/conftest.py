@@ -5,14 +5,14 @@ import signal
 from contextlib import nullcontext
 
 import pytest
-from helpers import ROOT, commit, need, toy, write_yaml
+from helpers import QUICK_START, ROOT, commit, need, toy, write_yaml
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 # A background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "tests", QUICK_START)))
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command that a test starts compiles the kit again
 os.environ.update(
     PROCGEN_KIT_CPUS="2",
@@ -82,6 +82,7 @@ def starter_repository(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("starter") / "repository"
     write_repository(root)
+    shutil.copy(QUICK_START / "sitecustomize.py", root)  # for its containers and clean copies
     config = {"model": {"custom_model": "small_cnn"}, "train_batch_size": 128, "rollout_fragment_length": 16}
     config["wrappers"] = ["merge_actions", {"frame_stack": {"frames": 2}}, "action_repeat"]
     write_yaml(root / "experiments/impala.yaml", {"tiny": {"config": config}})

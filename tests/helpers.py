@@ -17,6 +17,7 @@ from procgen_kit.config.reader import Document
 from procgen_kit.system.machine import Machine
 
 ROOT = Path(__file__).resolve().parent.parent
+QUICK_START = ROOT / "tests/quick_start"
 KIT = [sys.executable, "-m", "procgen_kit"]
 LAPTOP = Machine(cpus=2, memory=8 * 2**30)
 _MARK = "PROCGEN_KIT_TEST_MARK"

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from helpers import wait_for
+from helpers import QUICK_START, wait_for
 
 HEAD, SECOND = "10.99.0.1", "10.99.0.2"  # both on this network's loopback device
 ADDRESS = f"{HEAD}:6390"
-ENV = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHONPATH", "RAY_"))}
-ENV.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="a" * 64)
+ENV = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+ENV.update(PYTHONPATH=str(QUICK_START), RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="a" * 64)
+ENV["RAY_health_check_period_ms"] = "300"  # or it takes Ray 15 s to believe in a node's death
 
 
 def node(ip, scratch, *options):

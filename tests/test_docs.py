@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import typer
-from helpers import ROOT, isolated, kit, run
+from helpers import QUICK_START, ROOT, isolated, kit, run
 
 import procgen_kit
 from agents import daac, dqn, drac, impala, plr, ppg, ppo
@@ -140,7 +140,7 @@ def test_the_guides_examples(repository, tmp_path):
     ):
         (repository / name).parent.mkdir(exist_ok=True)
         (repository / name).write_text(content)
-    here = {"cwd": repository, "env": {"PYTHONPATH": "", "HOME": str(tmp_path)}}
+    here = {"cwd": repository, "env": {"PYTHONPATH": str(QUICK_START), "HOME": str(tmp_path)}}
     kit("train", "experiments/mine.yaml", "--output", tmp_path / "mine", **here)
     assert read_rows(tmp_path / "mine")[-1]["learner/logit_size"] > 0
     assert run([sys.executable, "play.py", tmp_path / "mine"], **here).stdout == "(4, 64, 64, 3)\n"

@@ -1,7 +1,7 @@
 """Starts or joins Ray quietly. All use of Ray's private API for that is here.
 
 A new Ray cluster's API server asks cloud metadata addresses where it runs, even with the dashboard
-and usage statistics off, and nothing public turns it off. tests/test_network.py guards this module.
+and usage statistics off, and nothing public turns it off. tests/cluster/test_network.py guards it.
 """
 
 import atexit

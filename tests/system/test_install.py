@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, commit, run
+from helpers import QUICK_START, ROOT, commit, run
 from PIL import Image
 
 pytestmark = pytest.mark.slow
@@ -65,7 +65,7 @@ def test_installed_use(repository, tmp_path, source):
         tops = {name.split("/")[0] for name in zipfile.ZipFile(target).namelist()}
         assert {top for top in tops if not top.endswith(".dist-info")} == {"procgen_kit"}
     # A new environment that borrows this one's libraries, but not its link to the checkout.
-    venv, work, env = tmp_path / "venv", tmp_path / "work", {"PYTHONPATH": ""}
+    venv, work, env = tmp_path / "venv", tmp_path / "work", {"PYTHONPATH": str(QUICK_START)}
     run([sys.executable, "-m", "venv", "--without-pip", venv])
     (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
     work.mkdir()
