@@ -1,4 +1,4 @@
-# The most that we got from 500,000 steps, at the baseline's width. docs/results.md has its scores.
+# The most that we got from 500,000 steps, at the baseline's width.
 efficient:
   run: IMPALA
   stop: {timesteps_total: 500000}
