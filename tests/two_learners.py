@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import ray_nodes
-from helpers import LAPTOP, toy, wait_for
+from helpers import LAPTOP, ROOT, toy, wait_for
 
 scratch, summaries = Path(sys.argv[1]), {}
-ray_nodes.ENV["PYTHONPATH"] = os.environ["PYTHONPATH"]
+ray_nodes.ENV["PYTHONPATH"] += os.pathsep + str(ROOT / "tests")
 os.environ.update(ray_nodes.ENV)
 
 import ray  # noqa: E402 (it reads the token when it is imported)

@@ -19,14 +19,7 @@ def send(repository, name="v1", remote=None, dry_run=False):
 
 
 @pytest.mark.slow
-def test_a_trial_from_a_clean_copy_precedes_the_push_of_an_annotated_tag(repository, remote):
-    with (repository / "models/small_cnn.py").open("a") as model:
-        model.write("\nopen(__file__.replace('small_cnn.py', 'table.txt')).close()\n")
-    (repository / "models/table.txt").touch()
-    report, _ = kit("validate", cwd=repository, status=1)
-    assert [problem["code"] for problem in report["problems"]] == ["train-failed"]
-    assert "table.txt" in report["problems"][0]["message"]
-    commit(repository)
+def test_pushes_an_annotated_tag_with_the_branch(repository, remote):
     result, _ = kit("submit", "v1", cwd=repository)
     assert git(remote, "cat-file", "-t", "submission-v1").strip() == "tag"
     assert git(remote, "rev-parse", "main", "submission-v1^{}").split() == [result["commit"]] * 2

@@ -3,7 +3,7 @@ import json
 import shutil
 
 import pytest
-from helpers import ROOT, commit, edit, write_yaml
+from helpers import ROOT, commit, edit, git, kit, write_yaml
 
 from procgen_kit.competition import static
 from procgen_kit.competition.rounds import ROUND_VARIABLE, apply_round, load_round
@@ -118,6 +118,18 @@ def test_a_manifest_saved_on_windows(repository, mark, encoding):
     path = repository / "aicrowd.json"
     path.write_bytes(mark + path.read_text().replace("\n", "\r\n").encode(encoding))
     assert codes(repository) == []
+
+
+@pytest.mark.slow
+def test_the_trial_runs_from_a_clean_copy(repository):
+    with (repository / "models/small_cnn.py").open("a") as model:
+        model.write("\nopen(__file__.replace('small_cnn.py', 'table.txt')).close()\n")
+    (repository / "models/table.txt").touch()
+    report, _ = kit("validate", cwd=repository, status=1)
+    assert [problem["code"] for problem in report["problems"]] == ["train-failed"]
+    assert "table.txt" in report["problems"][0]["message"]
+    git(repository, "add", "models/table.txt")
+    assert kit("validate", cwd=repository)[0] == {"ok": True, "problems": []}
 
 
 def test_a_round_overrides_the_game_levels_and_budgets():
