@@ -2,14 +2,14 @@
 
 import json
 import math
-from statistics import stdev
+from statistics import fmean, stdev
 
 import pytest
 from helpers import ROOT
 
 import procgen_kit
 
-AGENTS = sorted(path for path in (ROOT / "zoo").iterdir() if path.name != "unfinished")
+AGENTS = sorted((ROOT / "zoo").iterdir())
 EPISODES = 32
 
 
@@ -31,3 +31,9 @@ def test_an_agent_is_small_and_the_manual_has_its_score(agent):
     assert (card["episodes"], summary["stop_reason"], len(summary["commit"])) == (1000, "steps", 40)
     for page in ("README.md", "docs/results.md"):
         assert f"| {agent.name} | **{card['mean_return']:.1f}**" in (ROOT / page).read_text()
+
+
+def test_the_manual_has_the_mean_of_the_cards():
+    mean = fmean(json.loads((agent / "rollout.json").read_text())["normalized_score"] for agent in AGENTS)
+    assert f"| Normalised mean | **{mean:.2f}**" in (ROOT / "README.md").read_text()
+    assert f"| Normalised mean | | **{mean:.3f}**" in (ROOT / "docs/results.md").read_text()

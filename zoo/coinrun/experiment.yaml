@@ -62,7 +62,7 @@ cpu:
     worker_threads: 1
     env_threads: 1
     chunk_size: 128
-    precision: float32
+    precision: bfloat16
     cuda_graphs: false
     torch_compile: false
     deterministic: false
