@@ -81,7 +81,7 @@ class SpeedWatch:
             found.append(
                 f"This run will miss its step budget: at {average:,.0f} steps/s it reaches about "
                 f"{reach:,.0f} of {self.stop.timesteps_total:,} steps in {duration(limit)}. It needs "
-                f"{self.stop.timesteps_total / limit:,.0f} steps/s. Without a GPU, experiments/cpu.yaml "
-                "is made to fit on two cores. Or try `tune`, or a smaller model."
+                f"{self.stop.timesteps_total / limit:,.0f} steps/s. Outside a competition, raise "
+                "stop.time_total_s. Otherwise try `tune`, or a small model, as in experiments/cpu.yaml."
             )
         return found
