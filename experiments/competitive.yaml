@@ -1,5 +1,5 @@
-# A recipe for the evaluator's node: 8 vCPUs, one GPU, two hours. It was not measured on such a
-# node, nor at this budget.
+# A recipe for the evaluator's node: 8 vCPUs, one GPU, two hours. It has the 2020 finalists' width, two
+# stacked frames, and batches that fill a GPU. It was not measured on such a node, nor at this budget.
 competitive:
   run: IMPALA
   stop: {timesteps_total: 8000000, time_total_s: 7200}

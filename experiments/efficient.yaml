@@ -1,4 +1,6 @@
-# The most that we got from 500,000 steps, at the baseline's width.
+# For 500,000 steps, at the baseline's width. On starpilot, Muon and max pooling matter most: with Adam
+# and a flatten, the return stays near a blind policy's. On fruitbot the policy collapses unless
+# layer_norm is on and the entropy bonus begins high.
 efficient:
   run: IMPALA
   stop: {timesteps_total: 500000}

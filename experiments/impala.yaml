@@ -25,5 +25,6 @@ impala:
     lambda: 0.9
     optimizer: muon
     lr_schedule: [[0, 2.0e-3], [250000, 2.0e-3], [500000, 3.0e-4], [8000000, 5.0e-5]]
+    # With 4 and 0.03 in these two, the policy stays uniform on coinrun, so that it waits.
     vf_loss_coeff: 1
     entropy_coeff_schedule: [[0, 0.01], [500000, 0.01], [8000000, 0.002]]
