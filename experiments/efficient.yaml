@@ -18,7 +18,9 @@ efficient:
     sgd_minibatch_size: 256
     num_sgd_iter: 2
     clip_param: 0.2
-    gamma: 0.97  # with 0.99, and a lambda of 0.8, it learns to wait on coinrun and miner
+    # With 0.99, and a lambda of 0.8, it learns to wait on coinrun and miner. The short horizon avoids
+    # that, at a cost on games with late rewards.
+    gamma: 0.97
     lambda: 0.9
     optimizer: muon
     lr_schedule: [[0, 3.0e-3], [350000, 3.0e-3], [500000, 2.0e-4]]
