@@ -37,7 +37,8 @@ class ActorCritic(procgen_kit.Agent):
 
     def targets(self, logits: Tensor, values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """By V-trace, which on-policy is GAE."""
-        rho, pg_rho = self.config.vtrace_clip_rho_threshold, self.config.vtrace_clip_pg_rho_threshold
+        rho = self.config.vtrace_clip_rho_threshold
+        pg_rho = self.config.vtrace_clip_pg_rho_threshold
         return self.vtrace(logits, values, batch, clip_rho=rho, clip_pg_rho=pg_rho)
 
     def scaled_advantages(self, advantages: Tensor) -> Tensor:

@@ -21,7 +21,10 @@ from procgen_kit.system.machine import usable_cpus
 from procgen_kit.system.project import DEFAULT_EXPERIMENT
 from procgen_kit.training.process import keep_freed_memory
 
-GAME, EPISODES, SEED, ROUNDS = "starpilot", 192, 0, 3
+GAME = "starpilot"
+EPISODES = 192
+SEED = 0
+ROUNDS = 3
 
 
 def local(run: Path) -> tuple[list[float], float]:
@@ -39,10 +42,12 @@ def local(run: Path) -> tuple[list[float], float]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        root, output = Path(scratch, "submission"), Path(scratch, "evaluation")
+        root = Path(scratch, "submission")
+        output = Path(scratch, "evaluation")
         write_repository(root)
         shutil.copyfile(EXPERIMENT, root / DEFAULT_EXPERIMENT)
-        round_, pairs = Round(games={GAME: 1}, timesteps_total=1024, episodes=EPISODES), []
+        round_ = Round(games={GAME: 1}, timesteps_total=1024, episodes=EPISODES)
+        pairs = []
         for _ in range(ROUNDS):
             result = evaluate(Tree.of_checkout(root), round_, SEED, output, tag="procgen-kit:benchmark")
             if result["status"] != "scored":

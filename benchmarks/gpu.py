@@ -17,7 +17,8 @@ from benchmarks.harness import EXPERIMENT, ROOT, run
 from procgen_kit.system.machine import usable_cpus, usable_gpus
 
 COMPETITIVE = ROOT / "experiments" / "competitive.yaml"
-CORES, TEST_SECONDS = 8, 90
+CORES = 8
+TEST_SECONDS = 90
 # The system, its peer, and the target for their ratio.
 RATIOS = {
     "kit / bare loop": ("kit", "bare loop", ">= 0.85"),
@@ -68,7 +69,8 @@ def main() -> None:
         "--only", nargs="+", metavar="SYSTEM", help="Such as kit 'bare loop'. It skips the tests."
     )
     options = parser.parse_args()
-    deadline, on_gpu = time.monotonic() + options.seconds, usable_gpus() > 0
+    deadline = time.monotonic() + options.seconds
+    on_gpu = usable_gpus() > 0
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     tests = "skipped" if options.only else gpu_tests(on_gpu)
     precision = (

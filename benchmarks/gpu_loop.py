@@ -26,7 +26,10 @@ from procgen_kit.system.machine import usable_cpus
 
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
-GAME, GAMMA, LAMBDA, EPOCHS = "starpilot", 0.995, 0.9, 2
+GAME = "starpilot"
+GAMMA = 0.995
+LAMBDA = 0.9
+EPOCHS = 2
 DISTINCT = np.array(GAMES[GAME].actions)
 
 
@@ -47,7 +50,8 @@ def graphed(*stages: Callable[[], None]) -> Sequence[Callable[[], None]]:
     with torch.cuda.stream(side):  # cuDNN's search and lazy state must come before capture
         for stage in stages * 3:
             stage()
-    graphs, pool = [torch.cuda.CUDAGraph() for _ in stages], torch.cuda.graph_pool_handle()
+    graphs = [torch.cuda.CUDAGraph() for _ in stages]
+    pool = torch.cuda.graph_pool_handle()
     for graph, stage in zip(graphs, stages, strict=True):
         with torch.cuda.graph(graph, pool=pool, stream=side):
             stage()
@@ -69,14 +73,19 @@ class Actor:
     """Each frame crosses the bus once. Stacking, sampling and recording happen in one graph a step."""
 
     def __init__(self, options: Any, model: Model) -> None:
-        count, length = options.envs, options.unroll
+        count = options.envs
+        length = options.unroll
         self.envs = make_envs({"env_name": GAME}, count, 0, threads=max(1, usable_cpus() - 1))
-        self.options, self.model = options, copy.deepcopy(model)
+        self.options = options
+        self.model = copy.deepcopy(model)
         self.stream = torch.cuda.Stream(priority=-1) if CUDA else None
         self.frame = pinned(count, 64, 64, 3, dtype=torch.uint8)
-        self.ended, self.chosen = pinned(count, dtype=torch.bool), pinned(count, dtype=torch.int64)
-        self.stack, self.t = zeros(count, 64, 64, 6, dtype=torch.uint8), zeros(1, dtype=torch.int64)
-        self.noise, self.trace = zeros(length, count, len(DISTINCT)), np.zeros(count)
+        self.ended = pinned(count, dtype=torch.bool)
+        self.chosen = pinned(count, dtype=torch.int64)
+        self.stack = zeros(count, 64, 64, 6, dtype=torch.uint8)
+        self.t = zeros(1, dtype=torch.int64)
+        self.noise = zeros(length, count, len(DISTINCT))
+        self.trace = np.zeros(count)
         self.record = {
             "obs": zeros(length + 1, *self.stack.shape, dtype=torch.uint8),
             "actions": zeros(length, count, dtype=torch.int64),
@@ -84,10 +93,13 @@ class Actor:
             **{key: pinned(length, count) for key in ("rewards", "dones", "discounted")},
         }
         (self.act,) = graphed(self._act)
-        self.frame.numpy()[:], self.ended[:] = self.envs.reset()[0], True
+        self.frame.numpy()[:] = self.envs.reset()[0]
+        self.ended[:] = True
 
     def unroll(self) -> None:
-        frame, ended, chosen = self.frame.numpy(), self.ended.numpy(), self.chosen.numpy()
+        frame = self.frame.numpy()
+        ended = self.ended.numpy()
+        chosen = self.chosen.numpy()
         rewards, dones, discounted = (self.record[key].numpy() for key in ("rewards", "dones", "discounted"))
         with torch.cuda.stream(self.stream):
             self.t.zero_()
@@ -96,7 +108,8 @@ class Actor:
                 self.act()
                 self._wait()
                 frame[:], rewards[t], ended[:], _, _ = self.envs.step(DISTINCT[chosen])
-                dones[t], discounted[t] = ended, GAMMA * self.trace + rewards[t]
+                dones[t] = ended
+                discounted[t] = GAMMA * self.trace + rewards[t]
                 self.trace = discounted[t] * ~ended
             self.record["obs"][-1] = self._stacked()
             self._wait()
@@ -128,9 +141,12 @@ class Learner:
     """Three graphs: the targets, forward, and backward with the step. The loss stays ordinary Python."""
 
     def __init__(self, options: Any, model: Model, actor: Actor) -> None:
-        self.options, self.model, self.lr = options, model, zeros()  # the rate is 0 during capture
+        self.options = options
+        self.model = model
+        self.lr = zeros()  # the rate is 0 during capture
         self.batch = {key: zeros(*tensor.shape, dtype=tensor.dtype) for key, tensor in actor.record.items()}
-        self.sums, self.rows = zeros(3, dtype=torch.float64), zeros(options.minibatch, dtype=torch.int64)
+        self.sums = zeros(3, dtype=torch.float64)
+        self.rows = zeros(options.minibatch, dtype=torch.int64)
         self.gradients = [zeros(options.minibatch, len(DISTINCT)), zeros(options.minibatch)]
         self.groups: dict[torch.Size, list[Any]] = defaultdict(list)
         for weight in (p for p in model.body.parameters() if p.dim() > 1):
@@ -163,10 +179,8 @@ class Learner:
                 self.forward()
                 logits, values = (output.detach().requires_grad_() for output in self.outputs)
                 part = {key: tensor[rows] for key, tensor in self.steps.items()}
-                log_probs, ratio = (
-                    logits.log_softmax(-1),
-                    (log_prob(logits, part["actions"]) - part["log_probs"]).exp(),
-                )
+                log_probs = logits.log_softmax(-1)
+                ratio = (log_prob(logits, part["actions"]) - part["log_probs"]).exp()
                 surrogate = torch.minimum(
                     ratio * part["advantages"], ratio.clamp(0.8, 1.2) * part["advantages"]
                 )
@@ -198,7 +212,8 @@ class Learner:
 
     @torch.no_grad()
     def _prepare(self) -> None:
-        batch, frames = self.batch, self.batch["obs"].flatten(0, 1)
+        batch = self.batch
+        frames = self.batch["obs"].flatten(0, 1)
         parts = [forward(self.options, self.model, part) for part in frames.split(self.options.minibatch)]
         logits, values = (
             torch.cat(column).unflatten(0, batch["obs"].shape[:2]) for column in zip(*parts, strict=True)
@@ -208,8 +223,10 @@ class Learner:
         _, mean, square = self.sums / self.sums[0]
         rewards = (batch["rewards"] / ((square - mean**2).clamp(min=0) + 1e-8).sqrt().float()).clamp(-10, 10)
         log_probs = log_prob(logits[:-1], batch["actions"])
-        rhos, discounts = (log_probs - batch["log_probs"]).exp().clamp(max=1), GAMMA * (1 - batch["dones"])
-        deltas, decays = rhos * (rewards + discounts * values[1:] - values[:-1]), discounts * LAMBDA * rhos
+        rhos = (log_probs - batch["log_probs"]).exp().clamp(max=1)
+        discounts = GAMMA * (1 - batch["dones"])
+        deltas = rhos * (rewards + discounts * values[1:] - values[:-1])
+        decays = discounts * LAMBDA * rhos
         corrections = [torch.zeros_like(values[0])]
         for t in reversed(range(len(deltas))):
             corrections.append(torch.addcmul(deltas[t], decays[t], corrections[-1]))

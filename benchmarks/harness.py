@@ -37,7 +37,9 @@ def run(
         }
         with log.open("w") as errors:
             process = psutil.Popen(command, cwd=ROOT, env=env, stdout=out, stderr=errors)
-        peak, status, deadline = 0, None, time.monotonic() + seconds
+        peak = 0
+        status = None
+        deadline = time.monotonic() + seconds
         while status is None:
             if time.monotonic() > deadline:
                 process.kill()

@@ -21,8 +21,11 @@ def make_pool(num_envs: int, threads: int, seed: int = 0) -> Any:
 def bare_loop(seconds: float) -> float:
     """No Ray and no kit: EnvPool, channels_last, a torch thread for each core, chunks of 64 frames."""
     torch.set_num_threads(usable_cpus())
-    pool, model, batch = make_pool(ENVS, 1), make_model(), empty_batch(ENVS)
-    adam, obs = torch.optim.Adam(model.parameters(), 5e-4), torch.from_numpy(pool.reset()[0])
+    pool = make_pool(ENVS, 1)
+    model = make_model()
+    batch = empty_batch(ENVS)
+    adam = torch.optim.Adam(model.parameters(), 5e-4)
+    obs = torch.from_numpy(pool.reset()[0])
 
     def iterate() -> None:
         nonlocal obs
@@ -30,9 +33,12 @@ def bare_loop(seconds: float) -> float:
             for t in range(UNROLL):
                 logits = model(obs)[0]
                 actions = logits.softmax(-1).multinomial(1)[:, 0]
-                batch["obs"][:, t], batch["logits"][:, t], batch["actions"][:, t] = obs, logits, actions
+                batch["obs"][:, t] = obs
+                batch["logits"][:, t] = logits
+                batch["actions"][:, t] = actions
                 obs, rewards, terminated, truncated = map(torch.from_numpy, pool.step(actions.numpy())[:4])
-                batch["rewards"][:, t], batch["dones"][:, t] = rewards, terminated | truncated
+                batch["rewards"][:, t] = rewards
+                batch["dones"][:, t] = terminated | truncated
             batch["last_value"] = model(obs)[1]
         update(model, adam, batch, chunk=64)
 
@@ -40,7 +46,8 @@ def bare_loop(seconds: float) -> float:
 
 
 def bare_envpool(seconds: float, envs: int = 64) -> float:
-    pool, rng = make_pool(envs, usable_cpus()), np.random.default_rng(0)
+    pool = make_pool(envs, usable_cpus())
+    rng = np.random.default_rng(0)
     pool.reset()
     return speed(lambda: pool.step(rng.integers(ACTIONS, size=envs)), envs, seconds)
 

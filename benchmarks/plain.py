@@ -11,7 +11,10 @@ from torch import Tensor
 from models.impala_cnn import Model
 from procgen_kit.losses import vtrace
 
-ENVS, UNROLL, ACTIONS, FRAME = 16, 32, 15, (64, 64, 3)
+ENVS = 16
+UNROLL = 32
+ACTIONS = 15
+FRAME = (64, 64, 3)
 BATCH = ENVS * UNROLL
 
 
@@ -35,7 +38,8 @@ def empty_batch(rows: int) -> dict[str, Tensor]:
 def update(model: Model, adam: torch.optim.Optimizer, batch: dict[str, Tensor], chunk: int) -> None:
     """One V-trace step, its gradient summed over chunks of so many frames."""
     adam.zero_grad()
-    rows, size = len(batch["obs"]), chunk // UNROLL
+    rows = len(batch["obs"])
+    size = chunk // UNROLL
     for start in range(0, rows, size):
         part = {key: tensor[start : start + size] for key, tensor in batch.items()}
         logits, values = (x.unflatten(0, (-1, UNROLL)) for x in model(part["obs"].flatten(0, 1)))
@@ -43,7 +47,8 @@ def update(model: Model, adam: torch.optim.Optimizer, batch: dict[str, Tensor], 
             torch.distributions.Categorical(logits=x, validate_args=False) for x in (logits, part["logits"])
         )
         log_probs = now.log_prob(part["actions"])
-        log_rhos, discounts = log_probs - then.log_prob(part["actions"]), 0.99 * ~part["dones"]
+        log_rhos = log_probs - then.log_prob(part["actions"])
+        discounts = 0.99 * ~part["dones"]
         targets, advantages = vtrace(log_rhos, part["rewards"], discounts, values, part["last_value"], 0.95)
         loss = -log_probs * advantages + 0.25 * (values - targets) ** 2 - 0.01 * now.entropy()
         (loss.sum() / (rows * UNROLL)).backward()
@@ -60,7 +65,8 @@ def speed(work: Callable[[], object], steps: int, seconds: float) -> float:
         return time.perf_counter()
 
     work()
-    started, count = now(), 0
+    started = now()
+    count = 0
     while time.perf_counter() - started < seconds:
         work()
         count += 1

@@ -16,7 +16,8 @@ from procgen_kit.config.loader import Draft
 from procgen_kit.envs.wrappers import Step
 
 EXPERIMENT = Path(__file__).with_suffix(".yaml")
-BEST, NEAR = (0.7, 0.2), 0.1
+BEST = (0.7, 0.2)
+NEAR = 0.1
 SAMPLES = 40
 
 
@@ -24,7 +25,9 @@ class Hill(VectorEnv[Any, Any, Any]):
     """An agent must learn to take action 1, which pays less the further `x` and `y` lie from the best."""
 
     def __init__(self, env_config: dict[str, float], num_envs: int, seed: int) -> None:
-        self.num_envs, self.rng, self.metadata = num_envs, np.random.default_rng(seed), {}
+        self.num_envs = num_envs
+        self.rng = np.random.default_rng(seed)
+        self.metadata = {}
         self.pay = math.exp(-3 * math.dist((env_config["x"], env_config["y"]), BEST))
         self.single_observation_space = spaces.Box(0, 255, (1, 1, 1), np.uint8)
         self.single_action_space = spaces.Discrete(2)
@@ -47,7 +50,8 @@ def budgets_until_found(seed: int) -> float | None:
     grid = Grid(Draft.read(EXPERIMENT), [], 1, SAMPLES)
     with tempfile.TemporaryDirectory() as scratch:
         trials = Search(grid, bayes=True, stop_early=True, seed=seed).run(Path(scratch), 32, None)["trials"]
-    budget, spent = grid.trials()[0].experiment.stop.timesteps_total, 0
+    budget = grid.trials()[0].experiment.stop.timesteps_total
+    spent = 0
     for trial in trials:
         spent += trial["env_steps"]
         if trial["status"] == "scored" and math.dist(list(trial["values"].values()), BEST) < NEAR:

@@ -25,7 +25,8 @@ from procgen_kit.competition.tree import Tree
 from procgen_kit.server.store import Store
 from procgen_kit.system.project import DEFAULT_EXPERIMENT
 
-UPLOADS, SUBMISSIONS_PER_TEAM = 50, 20
+UPLOADS = 50
+SUBMISSIONS_PER_TEAM = 20
 
 
 @contextmanager
@@ -53,11 +54,9 @@ def serving(store: Store, *options: str) -> Iterator[str]:
 
 
 def uploads(store: Store) -> None:
-    tokens, tree, archive = (
-        [store.add_token(f"team {n}") for n in range(UPLOADS)],
-        Tree.of_checkout(ROOT),
-        io.BytesIO(),
-    )
+    tokens = [store.add_token(f"team {n}") for n in range(UPLOADS)]
+    tree = Tree.of_checkout(ROOT)
+    archive = io.BytesIO()
     tree.write_archive(tree.sent(), archive, compressed=True)
     content = archive.getvalue()
     with serving(store) as url, ThreadPoolExecutor(UPLOADS) as pool:
@@ -82,7 +81,8 @@ def uploads(store: Store) -> None:
 
 def pages(store: Store, count: int = 10_000) -> None:
     """A tenth of the submissions are queued, and a tenth are one team's. A result has 6,000 returns."""
-    rng, teams = random.Random(0), count // SUBMISSIONS_PER_TEAM
+    rng = random.Random(0)
+    teams = count // SUBMISSIONS_PER_TEAM
     played = {
         "episodes": 1000,
         "mean_return": 5.0,
@@ -94,7 +94,8 @@ def pages(store: Store, count: int = 10_000) -> None:
     with store._writing() as db:
         db.executemany("INSERT INTO teams (name) VALUES (?)", [(f"team {n}",) for n in range(teams)])
         for n in range(count):
-            score, team = rng.random(), f"team {n % teams if n % 10 else 0}"
+            score = rng.random()
+            team = f"team {n % teams if n % 10 else 0}"
             result = json.dumps({"ci95": [score - 0.01, score + 0.01], "games": games})
             state = ("scored", score, result) if n < 0.9 * count else ("queued", None, "{}")
             db.execute(
@@ -119,7 +120,8 @@ def pages(store: Store, count: int = 10_000) -> None:
 
 def jobs(store: Store) -> None:
     """Two teams' submissions, each of which trains and plays on one core. It needs Docker."""
-    code, round_file = store.root / "code", store.root / "round.yaml"
+    code = store.root / "code"
+    round_file = store.root / "round.yaml"
     write_repository(code)
     shutil.copyfile(EXPERIMENT, code / DEFAULT_EXPERIMENT)
     round_file.write_text("{games: [starpilot], timesteps_total: 4096, episodes: 16, cpus: 1, memory_gb: 4}")

@@ -28,7 +28,8 @@ def main(seconds: float, path: Path, assignments: list[str]) -> None:
             plan.experiment.config.cuda_graphs and trainer.replica.optimizer_steps < 5
         ):
             trainer.step()
-        start, now = replace(trainer.counters), trainer.counters
+        start = replace(trainer.counters)
+        now = trainer.counters
         while now.train_seconds - start.train_seconds < seconds:
             trainer.step()
         assert isinstance(trainer.replica, Replica)

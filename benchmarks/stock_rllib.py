@@ -57,7 +57,9 @@ class Module(TorchRLModule, ValueFunctionAPI):
 
 
 def main(runners: int, threads: int, seconds: float, envs: int = ENVS, unroll: int = UNROLL) -> None:
-    gpus, batch, session = min(1, usable_gpus()), max(1, runners) * envs * unroll, RaySession()
+    gpus = min(1, usable_gpus())
+    batch = max(1, runners) * envs * unroll
+    session = RaySession()
     session.start(2**29 + 16 * batch * math.prod(FRAME), runners + 1, gpus)
     config = (
         IMPALAConfig()

@@ -105,7 +105,8 @@ def main() -> None:
         [*arguments, f"--episodes={options.episodes}", *(f"--set={each}" for each in values)], options.seconds
     )
 
-    env, steps = experiment.config.env_config, experiment.stop.timesteps_total
+    env = experiment.config.env_config
+    steps = experiment.stop.timesteps_total
     done: dict[str, list[Path]] = {}
     for trial in (trial for trial in trials if trial["status"] == "scored"):
         done.setdefault(trial["game"], []).append(Path(trial["run"]))
@@ -113,7 +114,8 @@ def main() -> None:
     games: dict[str, Any] = {}
     scores: Any = {}
     for game, runs in done.items():
-        returns, easy = samples(runs, over_seeds), env["distribution_mode"] == "easy"
+        returns = samples(runs, over_seeds)
+        easy = env["distribution_mode"] == "easy"
         scores[game] = [normalize(game, env["distribution_mode"], value) for value in returns]
         games[game] = {
             "seeds": len(runs),

@@ -9,9 +9,11 @@ from typing import Any
 from benchmarks.harness import DEFAULT, ROOT, kit, print_ratio, run
 from procgen_kit.system.machine import cpu_name, has_bfloat16, usable_cpus
 
-SECONDS, STEPS = 15, 8192
+SECONDS = 15
+STEPS = 8192
 CPU_RECIPE = ROOT / "experiments" / "cpu.yaml"
-FLOAT32, STOCK = {"precision": "float32"}, "stock RLlib, at its best"
+FLOAT32 = {"precision": "float32"}
+STOCK = "stock RLlib, at its best"
 RATIOS = (
     ("kit, auto", STOCK, ">= 3.5 with bfloat16"),
     ("kit, float32", STOCK, ">= 2"),
@@ -29,7 +31,8 @@ def stock(runners: int, threads: int) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds, cpus = parser.parse_args().rounds, usable_cpus()
+    rounds = parser.parse_args().rounds
+    cpus = usable_cpus()
     print(f"{cpu_name()}, {cpus} cores. `auto` is {'bfloat16' if has_bfloat16() else 'float32'}.")
 
     tried = {}

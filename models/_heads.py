@@ -20,10 +20,12 @@ class ActorCritic(nn.Module):
     def add_heads(
         self, width: int, num_actions: int, auxiliary_value: bool, lstm_size: int | None, lstm_sees_past: bool
     ) -> None:
-        self.num_actions, self.lstm_sees_past = int(num_actions), lstm_sees_past
+        self.num_actions = int(num_actions)
+        self.lstm_sees_past = lstm_sees_past
         if lstm_size:
             self.lstm = nn.LSTMCell(width + (self.num_actions + 1) * lstm_sees_past, lstm_size)
-            width, self.memory_size = lstm_size, 2 * lstm_size
+            width = lstm_size
+            self.memory_size = 2 * lstm_size
         self.policy = nn.Linear(width, self.num_actions)
         self.value = nn.Linear(width, 1)
         self.auxiliary_value = nn.Linear(width, 1) if auxiliary_value else None
@@ -38,12 +40,15 @@ class ActorCritic(nn.Module):
     def run_heads(self, features: Tensor, past: Past, **others: Tensor) -> Outputs:
         # In 16 bits, logits and values would be too coarse for the small changes of one update.
         with torch.autocast(features.device.type, enabled=False):
-            features, extra = features.float(), {}
+            features = features.float()
+            extra = {}
             if past is not None:
                 features, extra["memory"] = self.unroll(features, past)
-            logits, named = self.policy(features), {"features": features, **others}
+            logits = self.policy(features)
+            named = {"features": features, **others}
             if self.auxiliary_value is not None:  # PPG: only this head's gradient reaches the features
-                extra["aux_values"], features = self.auxiliary_value(features).squeeze(-1), features.detach()
+                extra["aux_values"] = self.auxiliary_value(features).squeeze(-1)
+                features = features.detach()
             values = self.value(features).squeeze(-1)
         if extra:
             return {"logits": logits, "values": values, **named, **extra}
@@ -57,7 +62,8 @@ class ActorCritic(nn.Module):
         if self.lstm_sees_past:
             actions = past["prev_actions"][..., None] == torch.arange(self.num_actions, device=inputs.device)
             inputs = torch.cat([inputs, actions, past["prev_rewards"][..., None].clamp(-1, 1)], -1)
-        (hidden, cell), outputs = past["memory"].chunk(2, -1), []
+        (hidden, cell) = past["memory"].chunk(2, -1)
+        outputs = []
         for step, carried in zip(inputs.unbind(1), (~past["starts"][..., None]).unbind(1), strict=True):
             hidden, cell = self.lstm(step, (hidden * carried, cell * carried))  # an episode starts from 0
             outputs.append(hidden)

@@ -44,7 +44,9 @@ class Model(ActorCritic):
         for size in channels:
             layers += [nn.Conv2d(depth, size, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]
             layers += [Residual(size), Residual(size)]
-            height, width, depth = (height + 1) // 2, (width + 1) // 2, size
+            height = (height + 1) // 2
+            width = (width + 1) // 2
+            depth = size
         layers.append(nn.ReLU())
         if pooling != "none":
             layers.append(nn.AdaptiveAvgPool2d(1) if pooling == "average" else nn.MaxPool2d((height, width)))

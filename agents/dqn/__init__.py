@@ -65,7 +65,8 @@ class Agent(procgen_kit.Agent):
         return torch.log(epsilon / logits.shape[-1] + (1 - epsilon) * best)
 
     def update(self, batch: Batch) -> None:
-        config, length = self.config, self.config.rollout_fragment_length
+        config = self.config
+        length = self.config.rollout_fragment_length
         rows = {"obs": torch.cat([batch["obs"], batch["last_obs"][:, None]], 1), "actions": batch["actions"]}
         held = self.remember(rows | self.n_step_returns(batch), self.stored_frames(config) // (length + 1))
         for _ in range(config.num_sgd_iter):
@@ -76,7 +77,8 @@ class Agent(procgen_kit.Agent):
 
     def age_target(self) -> None:
         """Each optimiser step stands for its share of the steps that were played."""
-        config, share = self.config, self.config.minibatch_size / self.config.num_sgd_iter
+        config = self.config
+        share = self.config.minibatch_size / self.config.num_sgd_iter
         age = self.state["target_age"].item() + share
         if age > config.target_network_update_freq - share / 1000:
             self.target.load_state_dict(self.model.state_dict())
@@ -85,8 +87,10 @@ class Agent(procgen_kit.Agent):
 
     def n_step_returns(self, batch: Batch) -> Batch:
         """Each step's next n rewards, discounted, and the discount of the value that follows them."""
-        rewards, step_discounts = batch["rewards"], self.config.gamma * ~batch["dones"]
-        returns, discounts = rewards.clone(), step_discounts.clone()
+        rewards = batch["rewards"]
+        step_discounts = self.config.gamma * ~batch["dones"]
+        returns = rewards.clone()
+        discounts = step_discounts.clone()
         for ahead in range(1, min(self.config.n_step, rewards.shape[1])):
             returns[:, :-ahead] += discounts[:, :-ahead] * rewards[:, ahead:]
             discounts[:, :-ahead] *= step_discounts[:, ahead:]

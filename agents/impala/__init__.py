@@ -70,7 +70,8 @@ class Agent(_actor_critic.ActorCritic):
             log_ratio = log_probs - self.log_prob(batch["logits"], batch["actions"])
             terms = {"policy_loss": -log_probs * advantages}
         else:
-            targets, log_ratio = batch["targets"], log_probs - batch["log_probs"]
+            targets = batch["targets"]
+            log_ratio = log_probs - batch["log_probs"]
             ratio = log_ratio.exp()
             terms = {"policy_loss": losses.clipped_surrogate(ratio, batch["advantages"], clip)}
             terms["clip_fraction"] = ((ratio - 1).abs() > clip).float()

@@ -39,7 +39,8 @@ class Agent(ppo.Agent):
         self.fit(steps, self.loss)
 
     def note_scores(self, levels: Tensor, errors: Tensor) -> None:
-        scores, ages = self.state["scores"], self.state["ages"]
+        scores = self.state["scores"]
+        ages = self.state["ages"]
         totals = torch.zeros_like(scores).index_add_(0, levels, errors)
         counts = torch.zeros_like(scores).index_add_(0, levels, torch.ones_like(errors))
         self.state["scores"] = torch.where(counts > 0, totals / counts, scores)
@@ -47,7 +48,8 @@ class Agent(ppo.Agent):
 
     def next_level_weights(self) -> Tensor:
         """The chance of a replay is the share of the levels that have been seen. The rest are alike."""
-        scores, ages = self.state["scores"], self.state["ages"]
+        scores = self.state["scores"]
+        ages = self.state["ages"]
         seen = ages >= 0
         ranks = torch.where(seen, scores, -1).argsort(descending=True, stable=True).argsort() + 1
         by_score = seen * ranks ** (-1 / self.config.replay_temperature)

@@ -30,7 +30,8 @@ class Agent(_actor_critic.ActorCritic):
 
     def loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
         log_ratio = self.log_prob(logits, batch["actions"]) - batch["log_probs"]
-        ratio, clip = log_ratio.exp(), self.config.clip_param
+        ratio = log_ratio.exp()
+        clip = self.config.clip_param
         policy_loss = losses.clipped_surrogate(ratio, batch["advantages"], clip)
         value_loss = self.value_loss(values, batch["targets"], batch)
         entropy = self.entropy(logits)

@@ -33,8 +33,11 @@ class Actor:
     def __init__(
         self, network: Network, rule: Rule | None, seed: int, temperature: float | None = None
     ) -> None:
-        self.network, self.rule, self.temperature = network, rule, temperature
-        self.device, self.rng = network.compute.device, np.random.default_rng(seed)
+        self.network = network
+        self.rule = rule
+        self.temperature = temperature
+        self.device = network.compute.device
+        self.rng = np.random.default_rng(seed)
         self.env_steps = torch.zeros((), device=self.device)  # played so far, for the rule
         self.past: Batch = {}  # empty unless the model is recurrent
         self.obs: Tensor | None = None  # the model's next input
@@ -42,7 +45,8 @@ class Actor:
 
     def attach(self, envs: VectorEnv) -> "Actor":
         """Takes wrapped envs. A frame stack whose frames no later wrapper reads moves to the device."""
-        self.envs, seeing = envs, envs
+        self.envs = envs
+        seeing = envs
         while isinstance(seeing, MergeActions):
             seeing = seeing.env
         self.stack = seeing if isinstance(seeing, FrameStack) else None
@@ -53,7 +57,8 @@ class Actor:
     def unroll(self, out: Batch, played: dict[str, np.ndarray], levels: Callable[[], np.ndarray]) -> None:
         """Fills `[envs, T, ...]` tables: `out` on the device, and `played` with what the games told."""
         count, length = played["dones"].shape
-        obs, noise = self._observation(), self.noise(length, count)
+        obs = self._observation()
+        noise = self.noise(length, count)
         if self.past:
             out["memory"][:] = self.past["memory"]
         for t in range(length):
@@ -66,7 +71,8 @@ class Actor:
             # The step's one wait for the device, and all that comes back from it.
             played["rewards"][:, t], played["dones"][:, t] = self._step(chosen["actions"].cpu().numpy())
             obs = self._observation()
-        out["last_obs"][:], out["last_value"][:] = obs, self.look(obs, noise[0])["values"]
+        out["last_obs"][:] = obs
+        out["last_value"][:] = self.look(obs, noise[0])["values"]
         if self.past:
             out["last_reward"][:] = self.past["prev_rewards"]
 
@@ -74,7 +80,8 @@ class Actor:
         """Acts for as long as any env is `playing`. The others get action 0."""
         self._observation()
         while len(rows := np.flatnonzero(playing())):
-            obs, index = self._observation(), to_tensor(rows, device=self.device)
+            obs = self._observation()
+            index = to_tensor(rows, device=self.device)
             seen = {key: tensor[index] for key, tensor in ({"obs": obs} | self.past).items()} if watch else {}
             chosen = self.choose(obs, self.noise(len(rows)), index)
             actions = np.zeros(self.envs.num_envs, np.int64)
@@ -93,7 +100,8 @@ class Actor:
 
     def look(self, obs: Tensor, noise: Tensor, rows: Tensor | None = None) -> Batch:
         """`actions`, `logits`, `values` and any `memory`, for all envs or some. It changes nothing."""
-        inputs, compute = {"obs": obs, **self.past}, self.network.compute
+        inputs = {"obs": obs, **self.past}
+        compute = self.network.compute
         if rows is not None and self.device.type == "cpu":
             inputs = {key: tensor[rows] for key, tensor in inputs.items()}
         elif rows is not None:  # a GPU is faster on all of them: each new shape needs a search and a graph

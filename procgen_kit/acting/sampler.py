@@ -71,9 +71,12 @@ class _Meter(VectorWrapper):
     def __init__(self, env: VectorEnv, pulse: Pulse, games: np.ndarray) -> None:
         super().__init__(env)
         self.games = games  # the index of each env's
-        self.pulse, self.steps, self.limit = pulse, 0, float("inf")
+        self.pulse = pulse
+        self.steps = 0
+        self.limit = float("inf")
         self.episodes: list[Episode] = []
-        self.running, self.lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
+        self.running = np.zeros(env.num_envs)
+        self.lengths = np.zeros(env.num_envs, int)
         self.levels = np.full(env.num_envs, -1)
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
@@ -123,13 +126,15 @@ class Sampler:
         """`first_env` counts the envs of the run's other processes before these, for dealing out games."""
         config: Any = experiment.config
         self.config = config
-        self.network, self.num_envs = network, num_envs
+        self.network = network
+        self.num_envs = num_envs
         self.allocators: dict[str, Allocator] = defaultdict(lambda: Allocator(network.compute.device))
         self.groups: list[_Group] = []
         sizes = split(num_envs, max(1, min(network.compute.lanes.width, num_envs // MIN_ENVS_PER_LANE)))
         for index, size in enumerate(sizes):
             env_seed, action_seed = (derive_seed(derive_seed(seed, index), role) for role in (0, 1))
-            first, names = sum(sizes[:index]), experiment.games
+            first = sum(sizes[:index])
+            names = experiment.games
             games = np.arange(first_env + first, first_env + first + size) % max(1, len(names))
             if chooses_levels:
                 envs: VectorEnv = ChosenLevels(self.config.env_config, size, env_seed)
@@ -146,12 +151,18 @@ class Sampler:
 
     def sample(self, request: Request) -> tuple[Sample, Batch]:
         """An agent may keep the batch's tensors: no later batch overwrites one that is still in use."""
-        compute, unrolls = self.network.compute, request.rounds * self.num_envs
+        compute = self.network.compute
+        unrolls = request.rounds * self.num_envs
         batch, played = self._allocate(unrolls)
 
         def play(group: _Group) -> Sample:
-            started, meter, actor = compute.pulse.now(), group.meter, group.actor
-            meter.episodes, actor.env_seconds, before, is_whole = [], 0.0, meter.steps, True
+            started = compute.pulse.now()
+            meter = group.meter
+            actor = group.actor
+            meter.episodes = []
+            actor.env_seconds = 0.0
+            before = meter.steps
+            is_whole = True
             meter.limit = meter.steps + request.allowance * meter.num_envs // self.num_envs
             if isinstance(meter.env, ChosenLevels):
                 meter.env.weights = request.level_weights
@@ -186,7 +197,8 @@ class Sampler:
             group.discounted = told["discounted_returns"][:, t] * ~ended
 
     def _allocate(self, unrolls: int) -> tuple[Batch, dict[str, np.ndarray]]:
-        (frame, actions), steps = self.network.spaces, (unrolls, self.config.rollout_fragment_length)
+        (frame, actions) = self.network.spaces
+        steps = (unrolls, self.config.rollout_fragment_length)
         tables: dict[str, tuple[tuple[int, ...], Any]] = {
             "obs": ((*steps, *frame.shape), frame.dtype),
             "actions": (steps, np.int64),

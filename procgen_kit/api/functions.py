@@ -98,7 +98,8 @@ def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
 @contextmanager
 def _notices_shown() -> Iterator[None]:
     """On stderr, unless the caller has set up logging."""
-    level, handler = log.level, logging.StreamHandler()
+    level = log.level
+    handler = logging.StreamHandler()
     if not log.hasHandlers():
         log.addHandler(handler)
         log.setLevel(level or logging.INFO)

@@ -50,7 +50,8 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> None:
         logger = logging.getLogger("procgen_kit")
-        logger.handlers, logger.propagate = [_Notices()], False
+        logger.handlers = [_Notices()]
+        logger.propagate = False
         logger.setLevel(logging.INFO)
         if kwargs.get("as_json"):
             # By descriptor, so that even a print in a user's C extension lands on stderr.

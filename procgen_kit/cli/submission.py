@@ -90,7 +90,8 @@ def evaluate(
     from procgen_kit.competition.evaluate import evaluate, identity
     from procgen_kit.competition.rounds import load_round
 
-    round_, tree = load_round(round_name), Tree.of_checkout(require_root())
+    round_ = load_round(round_name)
+    tree = Tree.of_checkout(require_root())
     output = output or project.outputs() / f"evaluation-{round_.name}-{identity(tree, round_, seed)[:8]}"
     interrupt_on_signals()
     result = evaluate(tree, round_, seed, output, echo=echo)

@@ -65,7 +65,8 @@ def quickstart(output: RunOutput = None, assignments: Assignments = None, as_jso
     if summary["stop_reason"] in ("interrupted", "failed"):
         return finish(summary, int(summary["stop_reason"] == "failed"))
     run = Path(summary["run"])
-    curve, video = run / "curve.png", run / "video.gif"
+    curve = run / "curve.png"
+    video = run / "video.gif"
     err.print("Scoring it on 500 fresh levels...")
     result = rollout(run, episodes=500, video=video)
     curve.write_bytes(scored_curve(curve_of(rows := read_rows(run)), result, curve_of(rows, "test_return")))

@@ -33,7 +33,8 @@ class ProcgenConfig(AlgorithmConfig):
         super().__init__(algo_class or ProcgenAlgorithm)
         self.experiment: str | None = None
         self.set: dict[str, Any] = {}
-        self.num_env_runners, self.log_sys_usage = 0, False
+        self.num_env_runners = 0
+        self.log_sys_usage = False
 
     def update_from_dict(self, config_dict: dict[str, Any]) -> "ProcgenConfig":
         """Takes `experiment` and `set`. RLlib would accept any other key, and ignore it."""
@@ -99,7 +100,8 @@ class ProcgenAlgorithm(Algorithm):
 
     def step(self) -> dict[str, Any]:
         self.training_step()
-        trainer, recent = self.trainer, self.trainer.recent()
+        trainer = self.trainer
+        recent = self.trainer.recent()
         tested = {"evaluation": {"env_runners": {"episode_return_mean": trainer.tested.get("test_return")}}}
         if math.isnan(recent["mean_return"]):  # a searcher cannot rank NaN
             recent["mean_return"] = trainer.unfinished_return

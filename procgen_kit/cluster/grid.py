@@ -33,7 +33,10 @@ class Grid:
     """Games x seeds x the values of each grid x samples of the ranges."""
 
     def __init__(self, draft: Draft, games: list[str], seeds: int, samples: int | None = None) -> None:
-        self.draft, self.games, self.seeds, self.samples = draft, games, seeds, samples
+        self.draft = draft
+        self.games = games
+        self.seeds = seeds
+        self.samples = samples
         self.axes = dict(_grids(draft.document.data, ""))
         self.ranges = dict(_ranges(draft.document.data, "")) if samples else {}
         self.notices: dict[str, None] = {}
@@ -123,10 +126,8 @@ def _grids(node: Any, path: str) -> Iterator[tuple[str, list[Any]]]:
 def _ranges(node: Any, path: str) -> Iterator[tuple[str, tuple[str, list[Any]]]]:
     if isinstance(node, dict) and len(node) == 1 and set(node) <= set(RANGES):
         ((kind, values),) = node.items()
-        kind, numbers = (
-            re.sub("[_-]", "", kind),
-            isinstance(values, list) and all(type(v) in (int, float) for v in values),
-        )
+        kind = re.sub("[_-]", "", kind)
+        numbers = isinstance(values, list) and all(type(v) in (int, float) for v in values)
         is_span = (
             numbers
             and len(values) == 2

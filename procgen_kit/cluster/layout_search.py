@@ -38,7 +38,8 @@ def candidates(experiment: Experiment, machine: Machine) -> list[layouts.Layout]
 
 def measure(plan: Plan, seconds: float, deadline: float, remote: Remote | None) -> float | None:
     """Trained steps/s after one update to warm up. None if the deadline leaves no whole update."""
-    plan.experiment.stop, plan.experiment.config.evaluation_interval = Stop(2**62), None
+    plan.experiment.stop = Stop(2**62)
+    plan.experiment.config.evaluation_interval = None
     marks: list[tuple[float, int]] = []
     with closing(Trainer(plan, remote)) as trainer, suppress(Cancelled):
         trainer.pulse.cancel(deadline - time.monotonic())
@@ -52,20 +53,23 @@ def measure(plan: Plan, seconds: float, deadline: float, remote: Remote | None) 
             marks.append((time.monotonic(), trainer.counters.trained_steps))
     if len(marks) < 2:
         return None
-    (start, before), (end, after) = marks[1 if len(marks) > 2 else 0], marks[-1]
+    (start, before) = marks[1 if len(marks) > 2 else 0]
+    (end, after) = marks[-1]
     return (after - before) / (end - start)
 
 
 def tune(
     experiment: Experiment, seconds: float, on_result: Callable[[dict[str, Any]], None]
 ) -> dict[str, Any]:
-    deadline, machine = time.monotonic() + seconds, this_machine()
+    deadline = time.monotonic() + seconds
+    machine = this_machine()
     todo = candidates(experiment, machine)
     results: list[dict[str, Any]] = []
     overhead = {False: 1.0, True: 10.0}  # seconds to start without and with workers, until timed
     with ExitStack() as stack:
         for index, layout in enumerate(todo):
-            started, remote = time.monotonic(), layout.num_workers > 0
+            started = time.monotonic()
+            remote = layout.num_workers > 0
             left = deadline - started
             if results and left < overhead[remote] + MIN_SECONDS_EACH:
                 continue

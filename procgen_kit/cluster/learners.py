@@ -47,7 +47,9 @@ class LearnerGroup:
     def __init__(
         self, plan: Plan, pulse: Pulse, initial: Tensors | None, log_file: Path | None = None
     ) -> None:
-        self.plan, self.pulse, self.count = plan, pulse, plan.layout.num_learners
+        self.plan = plan
+        self.pulse = pulse
+        self.count = plan.layout.num_learners
         self.optimizer_steps = 0  # so an update that is cut short does not count as trained
         self.uncounted = 0
         self.actors: list[Any] = []
@@ -85,11 +87,13 @@ class LearnerGroup:
         self._all("launch", replace(request, allowance=request.allowance // self.count), cost // self.count)
 
     def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]:
-        sample, self.uncounted = joined(self._all("collect")), 0
+        sample = joined(self._all("collect"))
+        self.uncounted = 0
         return sample, {}
 
     def abandon(self) -> int:
-        steps, self.uncounted = self.uncounted, 0
+        steps = self.uncounted
+        self.uncounted = 0
         return steps
 
     def learn(self, batch: Batch, env_steps: int, lag: int, updates: int) -> dict[str, float]:
@@ -112,7 +116,8 @@ class LearnerGroup:
                 ray.kill(actor)
 
     def _place(self, rank: int) -> Any:
-        layout, environ = self.plan.layout, {}
+        layout = self.plan.layout
+        environ = {}
         if self.plan.machine.cluster is None:
             options = on_this_node()
             environ["CUDA_VISIBLE_DEVICES"] = visible_gpus(self.plan.machine)[rank] if layout.num_gpus else ""
@@ -127,7 +132,8 @@ class LearnerGroup:
 
     def _wait(self, references: list[Any], seconds: float = math.inf, cancellable: bool = True) -> list[Any]:
         """Every learner's answer. One that fails or dies ends the wait: the others may wait for it."""
-        started, answers = self.pulse.now(), {}
+        started = self.pulse.now()
+        answers = {}
         deadline = started + seconds
         while (
             pending := [each for each in references if each not in answers]
@@ -142,10 +148,8 @@ class LearnerGroup:
                     check_node()
                     cause = "Its process died. A crash, too little memory or a lost node does that."
                     answers[reference] = Failed(f"{cause} See ray.log in the run's folder.")
-                now, patience = (
-                    self.pulse.now(),
-                    2 * self.plan.experiment.config.stall_timeout_s + START_SECONDS,
-                )
+                now = self.pulse.now()
+                patience = 2 * self.plan.experiment.config.stall_timeout_s + START_SECONDS
                 failed = isinstance(answers[reference], Exception)
                 deadline = min(deadline, now + (CAUSE_SECONDS if failed else patience + 5 * (now - started)))
         results = [
@@ -168,7 +172,9 @@ class LearnerActor:
         os.environ.update(environ)
         set_parent_death_signal = 1  # so that even a stuck learner ends with its Ray node
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-        self.rank, self.pulse, self.busy = rank, Pulse(), threading.Lock()
+        self.rank = rank
+        self.pulse = Pulse()
+        self.busy = threading.Lock()
         self.thread = Threads(1, self.pulse)
         self.patience = START_SECONDS
         self.listener: socket.socket | None = None
@@ -223,7 +229,8 @@ class LearnerActor:
         return sample
 
     def _learn(self, *progress: int) -> dict[str, float]:
-        batch, self.batch = self.batch, {}
+        batch = self.batch
+        self.batch = {}
         return self.replica.learn(batch, *progress)
 
     def _join(self, place: Any, count: int, backend: str) -> None:

@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 if __name__ == "__main__":
-    folder, driver = Path(sys.argv[1]).resolve(), sys.argv[2]
+    folder = Path(sys.argv[1]).resolve()
+    driver = sys.argv[2]
     sys.stdin.read()
     # Ray ends a driver on the spot, and without a word, if it uses the store of a node that has died.
     for log in folder.glob(f"session_latest/logs/python-core-driver-*_{driver}.log"):

@@ -43,7 +43,8 @@ class Runner:
         set_parent_death_signal = 1  # so that even a stuck runner ends with its Ray node
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
         keep_freed_memory()
-        self.assignment, self.pulse = assignment, Pulse()
+        self.assignment = assignment
+        self.pulse = Pulse()
         self.device = torch.device("cuda", 0) if assignment.gpu else CPU
         self.thread = Threads(1, self.pulse, partial(use_own_stream, self.device))
         self.sampler: Sampler | None = None

@@ -43,7 +43,10 @@ class RemoteRunners:
     def __init__(
         self, plan: Plan, network: Network, seed: int, chooses_levels: bool, log_file: Path | None = None
     ) -> None:
-        self.plan, self.network, self.seed, self.chooses_levels = plan, network, seed, chooses_levels
+        self.plan = plan
+        self.network = network
+        self.seed = seed
+        self.chooses_levels = chooses_levels
         self.slots = [_Slot(index, envs) for index, envs in enumerate(plan.layout.envs)]
         self.pending: dict[Any, _Slot] = {}
         self.request: Request | None = None
@@ -63,24 +66,30 @@ class RemoteRunners:
 
     def launch(self, request: Request, cost: int) -> None:
         check_node()
-        self.weights, self.request = ray.put(self.network.get_weights()), request
-        self.uncounted, total = cost, sum(self.plan.layout.envs)
+        self.weights = ray.put(self.network.get_weights())
+        self.request = request
+        self.uncounted = cost
+        total = sum(self.plan.layout.envs)
         for slot in self.slots:
-            slot.allowance, slot.cost = request.allowance * slot.envs // total, cost * slot.envs // total
+            slot.allowance = request.allowance * slot.envs // total
+            slot.cost = cost * slot.envs // total
             self._ask(slot)
 
     def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]:
         samples, parts = zip(*self._gather(may_retry), strict=True)
         slowest = max(sample.env_seconds + sample.inference_seconds for sample in samples)
         self.patience = 2 * self.plan.experiment.config.stall_timeout_s + 5 * slowest
-        sample, compute = joined(samples), self.network.compute
-        started, keys = compute.pulse.now(), parts[0] if sample.is_whole else ()
+        sample = joined(samples)
+        compute = self.network.compute
+        started = compute.pulse.now()
+        keys = parts[0] if sample.is_whole else ()
         # The one copy out of Ray's store.
         batch = {key: to_tensor(*(part[key] for part in parts), device=compute.device) for key in keys}
         return replace(sample, transfer_seconds=compute.pulse.now() - started), batch
 
     def abandon(self) -> int:
-        steps, self.uncounted = self.uncounted, 0
+        steps = self.uncounted
+        self.uncounted = 0
         return steps
 
     def close(self) -> None:
@@ -92,7 +101,8 @@ class RemoteRunners:
     def _gather(self, may_retry: Callable[[], bool]) -> list[Share]:
         """Sleeps until every share is in. A lost share's steps count as spent: they may be."""
         shares: dict[int, Share] = {}
-        lost, waited = 0, 0.0
+        lost = 0
+        waited = 0.0
         while self.pending:
             self.network.compute.pulse.beat()
             check_node()
@@ -117,7 +127,8 @@ class RemoteRunners:
                     result = Sample(False, 0), {}
                 if isinstance(result, Failed):
                     raise result
-                shares[slot.index], slot.deaths = result, 0
+                shares[slot.index] = result
+                slot.deaths = 0
         self.uncounted = lost
         return [shares[index] for index in sorted(shares)]
 

@@ -36,7 +36,8 @@ class Search:
     seed: int = 0  # of Optuna's draws
 
     def run(self, output: Path | None, episodes: int, ray_address: str | None) -> dict[str, Any]:
-        grid, stops = self.grid, self.stop_early
+        grid = self.grid
+        stops = self.stop_early
         if self.bayes and not find_spec("optuna"):
             raise Refused(f"Optuna is not installed. {project.how_to_install('search')}")
         if self.bayes and (not grid.samples or grid.axes):
@@ -78,7 +79,9 @@ class _Settings(Searcher):
 
     def __init__(self, search: Search, root: Path, stored: dict[str, Any]) -> None:
         super().__init__("score", "max")
-        self.grid, self.root, self.stored = search.grid, root, stored
+        self.grid = search.grid
+        self.root = root
+        self.stored = stored
         self.records: list[dict[str, Any]] = stored["settings"]
         self.optuna: Any = self._optuna(search.seed) if search.bayes else None
         self.listed = [] if search.bayes else by_setting(self.grid.trials())
@@ -113,7 +116,8 @@ class _Settings(Searcher):
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        number, result = self.numbers[trial_id], result or {}
+        number = self.numbers[trial_id]
+        result = result or {}
         has_failed = error or any(
             (read_json(self.root / t.name / OUTCOME) or {}).get("error") for t in self.trials[number]
         )

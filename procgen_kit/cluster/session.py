@@ -43,7 +43,8 @@ class RaySession(ExitStack):
 
     def __init__(self, log_file: Path | None = None) -> None:
         super().__init__()
-        self.log_file, self.owns_node = log_file, False
+        self.log_file = log_file
+        self.owns_node = False
         if log_file:
             handler = logging.FileHandler(log_file, delay=True, encoding="utf-8")
             self.callback(handler.close)

@@ -44,7 +44,8 @@ def sweep(trials: list[Trial], output: Path | None, episodes: int, ray_address: 
 @contextmanager
 def claimed(output: Path | None, name: str, what: Any) -> Iterator[Path]:
     """The sweep's folder: `output`, or that of an unfinished sweep of the same things, or a new one."""
-    identity, stem = hashlib.sha256(json.dumps(what).encode()).hexdigest(), f"sweep-{folder.slug(name)}"
+    identity = hashlib.sha256(json.dumps(what).encode()).hexdigest()
+    stem = f"sweep-{folder.slug(name)}"
     for path in [] if output else folder.numbered(stem):
         record = read_json(path / RECORD) or {}
         if not output and record.get("identity") == identity and record["status"] != "scored":
@@ -103,7 +104,8 @@ def _score(root: Path, trial: Trial) -> dict[str, Any] | None:
 
 
 def _outcome(root: Path, trial: Trial, is_stopped: bool) -> dict[str, Any]:
-    run, score = root / trial.name, _score(root, trial)
+    run = root / trial.name
+    score = _score(root, trial)
     outcome, summary = (read_json(run / name) or {} for name in (OUTCOME, folder.SUMMARY))
     status = (
         "scored"

@@ -69,14 +69,16 @@ def serve(
 
     listener.settimeout(CHECK_SECONDS)
     connection, _ = patiently(listener.accept)
-    count, started = referee.num_envs, time.monotonic()
+    count = referee.num_envs
+    started = time.monotonic()
     with connection:
         connection.settimeout(CHECK_SECONDS)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         send(HEADER.pack(VERSION, game.encode(), count, action_seed))
         while referee.playing.any():
             request = receive(1)
-            rewards, ended = np.zeros(count, np.float32), np.zeros(count, bool)
+            rewards = np.zeros(count, np.float32)
+            ended = np.zeros(count, bool)
             try:
                 if request == b"R":
                     obs, _ = referee.reset()
@@ -138,7 +140,8 @@ class RemoteEnvs(GameSpaces):
         )
 
     def _receive(self, size: int) -> np.ndarray:
-        data, filled = np.empty(size, np.uint8), 0
+        data = np.empty(size, np.uint8)
+        filled = 0
         while filled < size:
             if not (received := self.socket.recv_into(data[filled:].data)):
                 raise Failed("The evaluator ended the rollout.")

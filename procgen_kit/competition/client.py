@@ -28,7 +28,8 @@ class Unreachable(Failed):
 
 class Client:
     def __init__(self, url: str) -> None:
-        self.url, self.token = url.rstrip("/"), os.environ.get(TOKEN_VARIABLE, "").strip()
+        self.url = url.rstrip("/")
+        self.token = os.environ.get(TOKEN_VARIABLE, "").strip()
         parts = urlsplit(self.url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise Refused(f"--server {url}: write a whole address, such as http://127.0.0.1:8000.")
@@ -38,7 +39,8 @@ class Client:
             log.warning("Your token travels unencrypted to %s. Ask for an https address.", parts.hostname)
 
     def submit(self, root: Path, name: str, dry_run: bool) -> dict[str, Any]:
-        name, commit = checked_name(name, "submission"), clean_commit(root)
+        name = checked_name(name, "submission")
+        commit = clean_commit(root)
         if not self.token:
             raise Refused(f"Set {TOKEN_VARIABLE} to the token that the organisers gave your team.")
         health = self._call("GET", "health").json()
@@ -47,7 +49,8 @@ class Client:
         with tempfile.TemporaryFile() as archive:
             tree = Tree.of_checkout(root)
             tree.write_archive(tree.sent(), archive, compressed=True)
-            size, limit = os.fstat(archive.fileno()).st_size, health["limits"]["upload_bytes"]
+            size = os.fstat(archive.fileno()).st_size
+            limit = health["limits"]["upload_bytes"]
             if size > limit:
                 raise Refused(f"The upload has {size / 1e6:.0f} MB, and the limit is {limit / 1e6:.0f} MB.")
             require_valid(root)
@@ -59,7 +62,9 @@ class Client:
         """The submission's state. Its own team's log goes to `echo`."""
         team = self._call("GET", "health").json()["team"]
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        offset, ahead, heard = 0, 0, time.monotonic()
+        offset = 0
+        ahead = 0
+        heard = time.monotonic()
         while True:
             try:
                 state: dict[str, Any] = self._call("GET", f"submissions/{submission}").json()
@@ -77,7 +82,8 @@ class Client:
                     return state
                 if state["ahead"] not in (0, ahead):
                     log.info("Queued behind %d submission(s).", state["ahead"])
-                ahead, heard = state["ahead"], time.monotonic()
+                ahead = state["ahead"]
+                heard = time.monotonic()
             time.sleep(POLL_SECONDS)
 
     def _call(self, method: str, route: str, **options: Any) -> requests.Response:

@@ -71,7 +71,9 @@ class Sandbox:
         writable: Mapping[str, Path] | None = None,
         readable: Mapping[str, Path] | None = None,
     ) -> None:
-        self.limits, self.log, self.written = limits, log, list((writable or {}).values())
+        self.limits = limits
+        self.log = log
+        self.written = list((writable or {}).values())
         self.tail = ""
         mounts = [
             Mount(target, str(source.resolve()), "bind", read_only=read_only)
@@ -163,7 +165,8 @@ class Sandbox:
 
     def _copy_log(self, output: Any) -> None:
         """Passes on the start and the end of an overlong log."""
-        decoder, total = codecs.getincrementaldecoder("utf-8")("replace"), 0
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        total = 0
         with suppress(OSError, ValueError):
             for block in output:
                 text = decoder.decode(block)
@@ -205,7 +208,8 @@ def _signals_held() -> Iterator[None]:
 
 
 def _size(folder: Path) -> float:
-    total, count = 0, 0
+    total = 0
+    count = 0
     try:
         for parent, folders, files in os.walk(folder):
             count += len(folders) + len(files)

@@ -44,7 +44,8 @@ def slots_for(jobs: int, round_: Round) -> list[Slot]:
     """One job makes do with a smaller machine. Several must each get all that the round promises."""
     if jobs == 1:
         return [Slot()]
-    cores, gpus = sorted(os.sched_getaffinity(0))[: usable_cpus()], host_gpus() if round_.gpu else 0
+    cores = sorted(os.sched_getaffinity(0))[: usable_cpus()]
+    gpus = host_gpus() if round_.gpu else 0
     memory = USABLE_MEMORY * usable_memory()
     room = {
         f"{len(cores)} core(s), and each job takes {round_.cpus} (`cpus`)": len(cores) // round_.cpus,

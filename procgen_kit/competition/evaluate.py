@@ -28,8 +28,11 @@ from procgen_kit.scoring.video import write_video
 from procgen_kit.system.errors import Failed, Refused
 from procgen_kit.system.files import FORMAT_VERSION, locked, read_json, write_json
 
-RECORD, LOG = "evaluation.json", "log.txt"
-TRAINED, RESULT = "trained.json", "result.json"  # in a game's folder, once it has got that far
+RECORD = "evaluation.json"
+LOG = "log.txt"
+# In a game's folder, once it has got that far.
+TRAINED = "trained.json"
+RESULT = "result.json"
 CURVE_POINTS = 200
 MAX_BUILD_LOG = 2_000_000
 
@@ -117,13 +120,19 @@ class _Evaluation:
         slot: Slot,
         weights: Path | None,
     ) -> None:
-        self.client, self.round, self.seed, self.output = client, round_, seed, output
-        self.log, self.on_phase, self.owner = log, on_phase, owner_of(output)
+        self.client = client
+        self.round = round_
+        self.seed = seed
+        self.output = output
+        self.log = log
+        self.on_phase = on_phase
+        self.owner = owner_of(output)
         self.phase = "validate"
         self.game: str | None = None
         self.image = ""
         engine = client.info()
-        self.slot, self.weights = slot, weights
+        self.slot = slot
+        self.weights = weights
         self.cpus = min(round_.cpus, len(slot.cores or range(engine["NCPU"])))
         self.memory = int(min(round_.memory_gb * 2**30, USABLE_MEMORY * engine["MemTotal"]))
         self.gpu = has_gpu(client, round_)
@@ -161,7 +170,8 @@ class _Evaluation:
         return {"status": "scored", "score": score, "ci95": interval, "games": games}
 
     def enter(self, phase: str, game: str | None = None) -> None:
-        self.phase, self.game = phase, game
+        self.phase = phase
+        self.game = game
         self.log(f"== {phase} {game or ''}".rstrip() + "\n")
         self.on_phase(phase, game)
 
@@ -200,7 +210,8 @@ class _Evaluation:
                 box.wait()
         run = untrusted.find_run(outputs)
         if run is None:
-            self.phase, self.game = "train", game
+            self.phase = "train"
+            self.game = game
             raise Failed("Training left no checkpoint in $OUTPUTS_DIR.")
         write_json(folder / TRAINED, {})
         self.enter("rollout", game)

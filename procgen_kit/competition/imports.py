@@ -26,7 +26,8 @@ def imported_files(tree: Tree, source: str, modules: list[str]) -> tuple[list[st
 
 def unpinned_imports(tree: Tree, outside: dict[str, Place]) -> Iterator[Problem]:
     """Packages that are installed here, so that a trial would pass, but that the image will lack."""
-    pins, providers = parse_pins(read_text(tree.root / "requirements.txt")), packages_distributions()
+    pins = parse_pins(read_text(tree.root / "requirements.txt"))
+    providers = packages_distributions()
     # A package may also be named by a URL, or be installed by the Dockerfile itself.
     text = " ".join([*(line for _, line in pins.loose), read_text(tree.root / "Dockerfile")])
     text += " " + " ".join(re.findall(r"(?m)^([\w.-]+)\s*@", read_text(tree.root / "requirements.txt")))

@@ -28,7 +28,9 @@ from procgen_kit.system.errors import Problem, Refused
 from procgen_kit.system.files import read_text
 from procgen_kit.system.pins import parse_pins
 
-MAX_STEPS, MAX_SECONDS, MAX_WORKERS = 8_000_000, 7200, 7
+MAX_STEPS = 8_000_000
+MAX_SECONDS = 7200
+MAX_WORKERS = 7
 REQUIRED = ("aicrowd.json", "run.sh", "Dockerfile", "requirements.txt")
 
 
@@ -82,7 +84,8 @@ def _check_files(tree: Tree) -> Iterator[Problem]:
 
 
 def check_server_limits(tree: Tree) -> Iterator[Problem]:
-    names, fix = tree.sent(), "Take files out of git with git rm --cached."
+    names = tree.sent()
+    fix = "Take files out of git with git rm --cached."
     size = sum((tree.root / name).stat().st_size for name in names)
     for name in names:
         if not is_sendable(name):
@@ -212,7 +215,8 @@ def _check_experiment(tree: Tree, needed: list[str], with_installed: bool) -> It
 
 
 def _broken_rules(experiment: Experiment) -> Iterator[tuple[str, str, str, str]]:
-    config, stop = experiment.config, experiment.stop
+    config = experiment.config
+    stop = experiment.stop
     if stop.timesteps_total > MAX_STEPS:
         yield "rule-steps", "stop.timesteps_total", f"is over the limit of {MAX_STEPS:,}", "Lower it."
     if (stop.time_total_s or 0) > MAX_SECONDS:

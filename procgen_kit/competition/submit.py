@@ -45,7 +45,8 @@ def require_valid(root: Path) -> None:
 def submit_tag(root: Path, name: str, remote: str | None, dry_run: bool) -> dict[str, Any]:
     if not re.fullmatch(TAG_PATTERN, name) or ".." in name or name.endswith((".", ".lock")):
         raise Refused(f"`{name}` cannot name a git tag. Use up to 64 letters, digits, dots and dashes.")
-    commit, tag = clean_commit(root), PREFIX + name.removeprefix(PREFIX)
+    commit = clean_commit(root)
+    tag = PREFIX + name.removeprefix(PREFIX)
     branch = git(root, "symbolic-ref", "--quiet", "--short", "HEAD", may_fail=True).stdout.strip()
     if not branch:
         raise Refused("HEAD is on no branch. Run: git switch -c NAME")

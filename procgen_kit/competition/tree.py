@@ -14,7 +14,10 @@ from procgen_kit.system.errors import Refused
 
 MAX_FILE_BYTES = 30 * 10**6
 # What a server takes.
-MAX_UPLOAD_BYTES, MAX_UNPACKED_BYTES, MAX_ENTRIES, MAX_DEPTH = 100 * 10**6, 300 * 10**6, 5000, 16
+MAX_UPLOAD_BYTES = 100 * 10**6
+MAX_UNPACKED_BYTES = 300 * 10**6
+MAX_ENTRIES = 5000
+MAX_DEPTH = 16
 ZOO = "zoo"  # the rules forbid pretrained weights, so it is never sent
 # Left out of a folder that is no git repository.
 _NEVER = {".git", ".venv", "outputs", "server-data", "__pycache__"}
@@ -23,7 +26,8 @@ _NEVER = {".git", ".venv", "outputs", "server-data", "__pycache__"}
 def git(root: Path, *arguments: str, may_fail: bool = False) -> subprocess.CompletedProcess[str]:
     if not shutil.which("git"):
         raise Refused("git is not installed. Install it, then repeat the command.")
-    command, environ = ["git", "-C", str(root), *arguments], {**os.environ, "LC_ALL": "C"}
+    command = ["git", "-C", str(root), *arguments]
+    environ = {**os.environ, "LC_ALL": "C"}
     done = subprocess.run(
         command, env=environ, capture_output=True, text=True, errors="surrogateescape", check=False
     )

@@ -47,7 +47,8 @@ def validate(root: Path, static: bool = False) -> dict[str, Any]:
 def _try_out(tree: Tree) -> list[Problem]:
     name = experiment_path(tree) or ""
     with tempfile.TemporaryDirectory(prefix="procgen-kit-") as scratch:
-        copy, run = Path(scratch, "submission"), str(Path(scratch, "run"))
+        copy = Path(scratch, "submission")
+        run = str(Path(scratch, "run"))
         tree.copy_to(copy)
 
         def call(code: str, *arguments: str) -> dict[str, Any]:
@@ -70,7 +71,8 @@ def _shortened(experiment: dict[str, Any]) -> list[str]:
     """Two updates. A batch too large to be brief on a CPU is cut, and its minibatch with it."""
     config = experiment["config"]
     values: dict[str, Any] = {"config.loggers": []}  # a trial is no run to track
-    batch, unroll = config["train_batch_size"], config["rollout_fragment_length"]
+    batch = config["train_batch_size"]
+    unroll = config["rollout_fragment_length"]
     if batch > 1024:
         batch = unroll * max(1, 512 // unroll)
         values |= {"config.train_batch_size": batch, "config.sgd_minibatch_size": batch}

@@ -61,7 +61,8 @@ def as_data(value: Any) -> Any:
 
 class Checker:
     def __init__(self, document: Document, code: str = "experiment-invalid") -> None:
-        self.document, self.code = document, code
+        self.document = document
+        self.code = code
         self.problems: list[Problem] = []
         self.notices = document.notices
         self.ignored: list[str] = []
@@ -84,7 +85,9 @@ class Checker:
     def build(self, settings: type[Settings], given: Any, keys: Keys) -> Settings:
         """An instance in which each bad value has its default, so that checking can go on."""
         known = {key.name: key for key in keys_of(settings)}
-        values, bad, taken = {}, [], [name for name in known if isinstance(given, dict) and name in given]
+        values = {}
+        bad = []
+        taken = [name for name in known if isinstance(given, dict) and name in given]
         for name, value in self.mapping(given, keys).items():
             if name not in known:
                 free = {key.name: (key.kind, key.bounds) for key in known.values() if key.name not in given}

@@ -142,7 +142,8 @@ class Config:
 
     def conflicts(self) -> list[tuple[str, str, str]]:
         """`(key, problem, fix)` for values that are valid alone but not together."""
-        batch, unroll = self.train_batch_size, self.rollout_fragment_length
+        batch = self.train_batch_size
+        unroll = self.rollout_fragment_length
         found = []
         if batch % unroll:
             problem = f"{batch} is no multiple of rollout_fragment_length ({unroll})"

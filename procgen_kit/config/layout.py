@@ -45,7 +45,8 @@ def choose_layout(config: Config, machine: Machine) -> tuple[Layout, list[str]]:
     if config.num_learners > 1:
         return _several_learners(config, machine)
     unrolls = config.train_batch_size // config.rollout_fragment_length
-    remote, lagging = machine.cluster is not None, config.max_policy_lag > 0
+    remote = machine.cluster is not None
+    lagging = config.max_policy_lag > 0
     cluster_cpus = sum(node.cpus for node in machine.cluster or ())
     lowered: list[str] = []
 
@@ -106,13 +107,15 @@ def choose_layout(config: Config, machine: Machine) -> tuple[Layout, list[str]]:
             "The batch size and the unroll length stay as they are.",
         )
     shares = split(envs, max(1, workers))
-    threads, overlapped = (learner_threads, worker_threads, env_threads), bool(workers or gpus)
+    threads = (learner_threads, worker_threads, env_threads)
+    overlapped = bool(workers or gpus)
     return Layout(1, workers, shares[0], gpus, worker_gpus, *threads, shares, overlapped and lagging), notices
 
 
 def choose_device_keys(experiment: Experiment, machine: Machine, on_gpu: bool) -> dict[str, Any]:
     """`precision`, `cuda_graphs` and `torch_compile`, with no `auto` left."""
-    config, capability = experiment.config, machine.gpu_capability if on_gpu else (0, 0)
+    config = experiment.config
+    capability = machine.gpu_capability if on_gpu else (0, 0)
     # A P100 (6.0) has no tensor cores, and a V100 (7.0) none for bfloat16.
     has_bfloat16 = capability >= (8, 0) if on_gpu else machine.cpu_bfloat16
     native = "bfloat16" if has_bfloat16 else "float16" if capability >= (7, 0) else "float32"

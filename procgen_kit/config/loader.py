@@ -43,9 +43,11 @@ class Draft:
         if len(names) == 1 and isinstance(data[names[0]], dict) and names != ["config"]:
             return cls(names[0], document.below(names[0]))
         if len(names) > 1 and not {"run", "config", "stop"} & set(names):
-            message, fix = f"holds several experiments: {', '.join(names)}", "Keep one in each file."
+            message = f"holds several experiments: {', '.join(names)}"
+            fix = "Keep one in each file."
         else:
-            message, fix = "holds no named experiment", "Start with `my-run:`, and indent the rest."
+            message = "holds no named experiment"
+            fix = "Start with `my-run:`, and indent the rest."
         raise Refused([Problem("experiment-invalid", document.source, message, fix, 1)])
 
     def with_values(self, overrides: Mapping[str, Any]) -> "Draft":
@@ -119,7 +121,8 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 def _build_config(experiment: Experiment, given: dict[str, Any], checker: Checker, names: Names) -> Config:
     if experiment.run.lower() == "appo" and "appo" not in project.module_names("agents", names.roots):
-        experiment.run, given = "IMPALA", {"clip_param": 0.4, **given}
+        experiment.run = "IMPALA"
+        given = {"clip_param": 0.4, **given}
         checker.notices.append("APPO runs as IMPALA with clip_param.")
     agent = names.agent(experiment.run)
     settings: type[Config] = agent.Config if agent else Config
@@ -151,7 +154,8 @@ def _build_config(experiment: Experiment, given: dict[str, Any], checker: Checke
 def _fitted_sizes(settings: type[Config], given: dict[str, Any], checker: Checker) -> dict[str, int]:
     """A default size is no reason to refuse one that the user chose. It is fitted, with a notice."""
     config = Checker(Document("")).build(settings, given, ())
-    before, (batch, unroll) = as_data(config), (config.train_batch_size, config.rollout_fragment_length)
+    before = as_data(config)
+    (batch, unroll) = (config.train_batch_size, config.rollout_fragment_length)
     if "train_batch_size" not in given:
         whole = math.lcm(unroll, config.minibatch_size if given.get("sgd_minibatch_size") else 1)
         config.train_batch_size = max(1, round(batch / whole)) * whole

@@ -28,7 +28,8 @@ class Names:
     """With `static_root`, it only looks for files there, and imports none of the user's code."""
 
     def __init__(self, checker: Checker, static_root: Path | None) -> None:
-        self.checker, self.static = checker, static_root is not None
+        self.checker = checker
+        self.static = static_root is not None
         self.roots = [static_root] if static_root else project.import_roots()
 
     def agent(self, name: str) -> Any:
@@ -114,7 +115,9 @@ class Names:
             return None
         if self.static:
             return None
-        found, problem, fix = None, None, "Correct the name or the code."
+        found = None
+        problem = None
+        fix = "Correct the name or the code."
         try:
             found = project.import_target(target)
         except Exception as error:
@@ -124,7 +127,8 @@ class Names:
             and not problem
             and not (isinstance(found, type) and issubclass(found, project.import_target(base)))
         ):
-            problem, fix = f"{target} is the wrong kind of class", f"Derive it from {base}."
+            problem = f"{target} is the wrong kind of class"
+            fix = f"Derive it from {base}."
         problem, fix = port_from_2020(target, found, base, self.roots) or (problem, fix)
         if problem:
             self.checker.error(keys, problem, fix)

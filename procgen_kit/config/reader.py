@@ -78,7 +78,8 @@ def parse_yaml(text: str, source: str) -> Document:
 
 class _Converter:
     def __init__(self, loader: _Loader, document: Document) -> None:
-        self.loader, self.document = loader, document
+        self.loader = loader
+        self.document = document
         self.seen: set[int] = set()
         self.aliased: set[int] = set()
         self.count = 0
@@ -130,7 +131,8 @@ class _Converter:
                 continue
             if not isinstance(key, yaml.ScalarNode):
                 raise self.refuse(key, "a key must be plain text", "Remove the brackets.")
-            name, line = key.value, key.start_mark.line + 1
+            name = key.value
+            line = key.start_mark.line + 1
             converted = self.convert(value, (*keys, name))
             if name in own and own[name] != converted:
                 first = self.document.lines[(*keys, name)]

@@ -110,7 +110,8 @@ class Experiment:
         settings = experiment.agent_class().Config if with_agent else Config
         known = {key.name for key in keys_of(settings)}
         config = {key: value for key, value in body["config"].items() if key in known}
-        experiment.name, experiment.config = name, checker.build(settings, config, ("config",))
+        experiment.name = name
+        experiment.config = checker.build(settings, config, ("config",))
         checker.raise_problems()
         return experiment
 

@@ -42,7 +42,8 @@ def wrap(envs: VectorEnv, wrappers: list[dict[str, dict[str, Any]]], games: Sequ
             envs = import_target(WRAPPERS[name])(envs, **options)
         except ValueError as error:
             raise Refused(f"config.wrappers: {name}: {error}.") from None
-    observations, actions = envs.single_observation_space, envs.single_action_space
+    observations = envs.single_observation_space
+    actions = envs.single_action_space
     if not isinstance(observations, spaces.Box) or not isinstance(actions, spaces.Discrete) or actions.start:
         raise Refused(
             f"The envs have {observations} observations and {actions} actions. "
@@ -75,7 +76,8 @@ class _CustomEnvs(VectorWrapper):
         self.ending = np.zeros((2, env.num_envs), bool)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        seed, self.first_seed = self.first_seed if seed is None else seed, None
+        seed = self.first_seed if seed is None else seed
+        self.first_seed = None
         self.ending[:] = False
         return self.env.reset(seed=seed, options=options)
 

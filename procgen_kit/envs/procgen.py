@@ -73,7 +73,8 @@ class GameSpaces(VectorEnv[Any, Any, Any]):
     """What a wrapper can see of a game, wherever that game runs."""
 
     def __init__(self, game: str, num_envs: int) -> None:
-        self.game, self.num_envs = game, num_envs
+        self.game = game
+        self.num_envs = num_envs
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.single_observation_space = spaces.Box(0, 255, FRAME_SHAPE, np.uint8)
         self.single_action_space = spaces.Discrete(NUM_ACTIONS)
@@ -97,7 +98,9 @@ class ProcgenEnvs(GameSpaces):
     def __init__(self, config: EnvConfig, num_envs: int, seed: int, threads: int) -> None:
         super().__init__(config.games[0], num_envs)
         self.metadata |= {"render_modes": ["rgb_array"], "render_fps": FRAMES_PER_SECOND}
-        self._config, self._threads, self._process = config, threads, os.getpid()
+        self._config = config
+        self._threads = threads
+        self._process = os.getpid()
         self._pool = make_pool(config, num_envs, seed, threads)
         # How each env's last episode ended. The referee reads it.
         self.outcomes = np.full(num_envs, "died", object)
@@ -117,14 +120,16 @@ class ProcgenEnvs(GameSpaces):
             raise RuntimeError("Call reset() before step().")
         obs, rewards, terminated, truncated, info = self._pool.step(self.checked(actions))
         # The original knows one kind of end. EnvPool would reset a step late and drop an action.
-        ended, levels = terminated | truncated, info["level_seed"]
+        ended = terminated | truncated
+        levels = info["level_seed"]
         if ended.any():
             outcomes = np.where(
                 info["prev_level_complete"], "completed", np.where(truncated, "timeout", "died")
             )
             self.outcomes[ended] = outcomes[ended]
             first, started = self._pool.reset(np.flatnonzero(ended).astype(np.int32))
-            obs[started["env_id"]], levels[started["env_id"]] = first, started["level_seed"]
+            obs[started["env_id"]] = first
+            levels[started["env_id"]] = started["level_seed"]
         self._frames = obs
         return obs, rewards, ended, np.zeros_like(ended), {"level_seed": levels}
 
@@ -171,7 +176,8 @@ class SeveralGames(GameSpaces):
         return self._dealt(obs), {"level_seed": self._dealt([info["level_seed"] for info in infos])}
 
     def step(self, actions: Any) -> Step:
-        actions, count = self.checked(actions), len(self._parts)
+        actions = self.checked(actions)
+        count = len(self._parts)
         *columns, infos = zip(
             *(part.step(actions[i::count]) for i, part in enumerate(self._parts)), strict=True
         )

@@ -22,7 +22,8 @@ class FrameStack(VectorWrapper):
 
     def __init__(self, env: VectorEnv, frames: Count = 4, keep: Sequence[int] | None = None) -> None:
         super().__init__(env)
-        self.frames, self.keep = frames, range(frames) if keep is None else keep
+        self.frames = frames
+        self.keep = range(frames) if keep is None else keep
         if not self.keep or not all(-frames <= index < frames for index in self.keep):
             raise ValueError(f"keep needs indices from {-frames} to {frames - 1}, not {keep}")
         space: Any = env.single_observation_space

@@ -32,7 +32,8 @@ class ActionRepeat(VectorWrapper):
         return self.env.reset(**kwargs)
 
     def step(self, actions: Any) -> Step:
-        total, self.owed = self.owed, np.zeros_like(self.owed)
+        total = self.owed
+        self.owed = np.zeros_like(self.owed)
         ended = np.zeros(self.num_envs, bool)
         for _ in range(self.repeats):
             played = actions if self.noop is None else np.where(ended, self.noop, actions)

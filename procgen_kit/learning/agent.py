@@ -46,7 +46,8 @@ class Agent:
 
     def __init__(self, config: Any, learner: "Learner", *_: Any, **__: Any) -> None:
         self.config = config
-        self.model, self.device = learner.network.model, learner.device
+        self.model = learner.network.model
+        self.device = learner.device
         self.num_actions = int(learner.network.spaces[1].n)
         self.entropy_coeff: float = config.entropy_coeff  # follows its schedule
         self.progress = learner.progress
@@ -100,7 +101,8 @@ class Agent:
 
     def forward(self, data: Tensor | Batch, model: nn.Module | None = None) -> Batch:
         """A model's named outputs for frames or a batch, with gradients unless under `torch.no_grad()`."""
-        network, rows = self._learner.network_of(model), {"obs": data} if isinstance(data, Tensor) else data
+        network = self._learner.network_of(model)
+        rows = {"obs": data} if isinstance(data, Tensor) else data
         return network(rows, training=True) if torch.is_grad_enabled() else network.infer(rows)
 
     def evaluate(self, obs: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,7 +112,8 @@ class Agent:
 
     def reevaluate(self, batch: Batch, model: nn.Module | None = None) -> Batch:
         """A model's current `logits`, `values` and `last_value` for a batch, without gradients."""
-        network, last = self._learner.network_of(model), {"obs": batch["last_obs"]}
+        network = self._learner.network_of(model)
+        last = {"obs": batch["last_obs"]}
         rows = {key: batch[key] for key in ("obs", *contract.PAST) if key in batch}
         outputs = network.infer(rows, ("logits", "values", "memory"))
         if network.memory_size is not None:
@@ -163,7 +166,8 @@ class Agent:
         actions = batch["actions"]
         log_rhos = self.log_prob(logits, actions) - self.log_prob(batch["logits"], actions)
         discounts = self.config.gamma * ~batch["dones"]
-        rewards, last_value = batch["rewards"], batch["last_value"]
+        rewards = batch["rewards"]
+        last_value = batch["last_value"]
         return losses.vtrace(log_rhos, rewards, discounts, values, last_value, self.config.lambda_, **clips)
 
     log_prob = staticmethod(losses.log_prob)

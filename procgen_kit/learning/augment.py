@@ -23,7 +23,8 @@ def augment(frames: Tensor, config: Augment, rng: torch.Generator) -> Tensor:
         pixels = frames.reshape(-1, channels).index_select(0, (first + y * width + x).flatten())
         frames = pixels.view(frames.shape)
     if size := config.cutout:
-        top, left = draw(0, height - 1), draw(0, width - 1)
+        top = draw(0, height - 1)
+        left = draw(0, width - 1)
         in_rows = (rows >= top) & (rows < top + draw(1, size))
         in_columns = (columns >= left) & (columns < left + draw(1, size))
         colour = draw(0, 255, channels).to(frames.dtype)

@@ -16,7 +16,8 @@ class Buffers:
         self._rooms: Batch = {}  # the whole of each tensor. `state` has the part that is filled.
 
     def add(self, state: Batch, rows: Batch, capacity: int) -> Batch:
-        name, count = "+".join(sorted(rows)), len(next(iter(rows.values())))
+        name = "+".join(sorted(rows))
+        count = len(next(iter(rows.values())))
         # An earlier release's checkpoint does not name its one buffer.
         if self.first is None and (not state.get("filled", 0) or rows.keys() <= state.keys()):
             self.first = name

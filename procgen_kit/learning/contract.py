@@ -111,7 +111,8 @@ def head_parameters(model: nn.Module, inputs: Batch, only: str | None = None) ->
 
 def autograd_nodes(outputs: Iterable[Tensor], stop: Any = ()) -> set[Any]:
     """The operations behind some outputs, as far back as those in `stop`. A parameter's has `variable`."""
-    found, todo = set(), [output.grad_fn for output in outputs]
+    found = set()
+    todo = [output.grad_fn for output in outputs]
     while todo:
         if (node := todo.pop()) is not None and node not in found:
             found.add(node)

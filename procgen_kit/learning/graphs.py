@@ -20,7 +20,8 @@ from procgen_kit.learning.tracing import Bindings, Trace
 
 log = logging.getLogger(__name__)
 Function = Callable[[Batch], Batch]
-TRACED_CALLS, EAGER_CALLS = 2, 3
+TRACED_CALLS = 2
+EAGER_CALLS = 3
 MAX_GRAPHS = 24  # each holds its activations, so ever new shapes must not fill the GPU
 TOLERANCE = 0.02  # of a result's norm: kernels add in any order, and in 16 bits
 
@@ -112,7 +113,8 @@ class Graphs:
             return f"it is called with more than {MAX_GRAPHS} shapes"
         assert entry.trace
         try:
-            captured, cause = _Captured(self, function, inputs, learnt, entry.reach), entry.bindings.change()
+            captured = _Captured(self, function, inputs, learnt, entry.reach)
+            cause = entry.bindings.change()
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             with suppress(RuntimeError):  # only a capture that ends well takes the generator out of its mode
@@ -128,7 +130,8 @@ class Graphs:
 
     def _refuse(self, entry: _Entry, reason: str | None) -> None:
         if reason:
-            entry.refused, entry.captured = True, None
+            entry.refused = True
+            entry.captured = None
         if reason and not self.notice:
             self.notice = f"The model runs without a CUDA graph, which is slower: {reason.rstrip('.')}."
             log.info("%s", self.notice)
@@ -140,13 +143,13 @@ class _Captured:
     def __init__(
         self, graphs: Graphs, function: Function, inputs: Batch, learnt: Sequence[Tensor], reach: Reach
     ) -> None:
-        self.lock, self.learnt, self.reach = graphs.lock, learnt, reach
+        self.lock = graphs.lock
+        self.learnt = learnt
+        self.reach = reach
         self.inputs = {name: tensor.clone() for name, tensor in inputs.items()}
         self.forward, outputs = graphs.record(lambda: function(self.inputs))
-        self.outputs, self.given = (
-            {name: each.detach() for name, each in outputs.items()},
-            _ones(outputs, reach),
-        )
+        self.outputs = {name: each.detach() for name, each in outputs.items()}
+        self.given = _ones(outputs, reach)
         if reach:
             self.backward, self.gradients = graphs.record(
                 lambda: _gradients(outputs, self.given, learnt), self.forward
@@ -162,7 +165,8 @@ class _Captured:
 
     def agrees_with(self, function: Function, outer: list[Any]) -> bool:
         """Runs both from the same `outer` memory, such as the weights, and leaves that as it was."""
-        before, results = [memory.clone() for memory in outer], []
+        before = [memory.clone() for memory in outer]
+        results = []
         for run in (function, self):
             outputs = run(self.inputs)
             found = [*outputs.values(), *_gradients(outputs, _ones(outputs, self.reach), self.learnt)]

@@ -27,13 +27,16 @@ log = logging.getLogger(__name__)
 
 class Learner:
     def __init__(self, agent_class: type[Agent], config: Config, network: Network, games: int = 1) -> None:
-        self.config, self.network, self.device = config, network, network.compute.device
+        self.config = config
+        self.network = network
+        self.device = network.compute.device
         config.model.has_memory = network.memory_size is not None
         if conflicts := config.conflicts() if config.model.has_memory else []:
             raise Refused("\n".join(f"config.{key}: {problem}. {fix}" for key, problem, fix in conflicts))
         self.optimizers = [Optimizer(network, [], config)]
         self.reward_scale = RewardScale(self.device, network.compute.learners, games)
-        self.steps, self.progress = 0, Progress()  # `steps` counts those of all optimisers
+        self.steps = 0
+        self.progress = Progress()  # `steps` counts those of all optimisers
         self._networks = {network.model: network}
         self._metrics: dict[str, list[Tensor]] = defaultdict(list)
         self._sources: dict[str, list[Hashable]] = defaultdict(list)  # the losses that give each term
@@ -45,12 +48,16 @@ class Learner:
         self._adopt()
 
     def learn(self, batch: Batch, env_steps: int, lag: int, updates: int = 0) -> dict[str, float]:
-        config, agent, batch = self.config, self.agent, dict(batch)
+        config = self.config
+        agent = self.agent
+        batch = dict(batch)
         lr = _scheduled(config.lr_schedule, config.lr, env_steps)
         for optimizer in self.optimizers:
             optimizer.lr.fill_(lr)
         agent.entropy_coeff = _scheduled(config.entropy_coeff_schedule, config.entropy_coeff, env_steps)
-        agent.lag, self.progress.env_steps, self.progress.updates = lag, env_steps, updates
+        agent.lag = lag
+        self.progress.env_steps = env_steps
+        self.progress.updates = updates
         returns = batch.pop("discounted_returns")
         if config.normalize_rewards:
             batch["rewards"] = self.reward_scale(batch["rewards"], returns, batch["games"])
@@ -81,7 +88,9 @@ class Learner:
             raise Failed("fit() cannot be called in a loss. Call it in update(), or use forward() here.")
         if not isinstance(optimizer, Optimizer | None):
             raise Failed("fit() takes an optimiser from new_optimizer(). Step one of torch's own yourself.")
-        optimizer, shape, results = optimizer or self.optimizers[0], self.network.steps(data), []
+        optimizer = optimizer or self.optimizers[0]
+        shape = self.network.steps(data)
+        results = []
         size = max(1, self.config.minibatch_size // self.network.compute.learners // shape[1:].numel())
         with optimizer.training(lr):
             for _ in range(epochs):
@@ -110,15 +119,18 @@ class Learner:
 
     def _step(self, data: Batch, loss: Loss, optimizer: Optimizer) -> Batch:
         """One optimiser step, with its gradient summed over chunks that fit the cache or the GPU."""
-        network, count = optimizer.network, len(data["obs"])
+        network = optimizer.network
+        count = len(data["obs"])
         chunks = network.chunks(data)
 
         def differentiate(index: int) -> tuple:
             chunk = dict(data) if len(chunks) == 1 else {k: v[chunks[index]] for k, v in data.items()}
             outputs = network(chunk, training=True, graphed=True)
-            logits, values = outputs.pop("logits"), outputs.pop("values")
+            logits = outputs.pop("logits")
+            values = outputs.pop("values")
             chunk.update({f"model/{name}": output for name, output in outputs.items()})
-            self._chunk.index, self._chunk.rng = index, None
+            self._chunk.index = index
+            self._chunk.rng = None
             try:
                 terms = loss(logits, values, chunk)
             finally:
@@ -193,7 +205,8 @@ class Learner:
 
     def read_metrics(self) -> dict[str, float]:
         """The mean of each since the last call. It is an update's one wait for the device."""
-        metrics, self._metrics = self._metrics, defaultdict(list)
+        metrics = self._metrics
+        self._metrics = defaultdict(list)
         tensors = [to_device(tensor, self.device) for each in metrics.values() for tensor in each]
         values = iter(torch.stack(tensors or [torch.zeros((), device=self.device)]).tolist())
         return {name: sum(next(values) for _ in each) / len(each) for name, each in metrics.items()}
@@ -212,7 +225,8 @@ class Learner:
 
     def state_dict(self) -> Batch:
         """All but the scored weights, which a checkpoint keeps in a file of their own."""
-        agent, on_gpu = self.agent, self.device != CPU
+        agent = self.agent
+        on_gpu = self.device != CPU
         sections = {
             "agent": {k: v for k, v in agent.state.items() if not on_gpu or v.device != CPU},
             "agent-on-host": {k: v for k, v in agent.state.items() if on_gpu and v.device == CPU},

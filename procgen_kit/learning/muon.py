@@ -30,7 +30,8 @@ def muon_step(
     by_shape = defaultdict(list)
     for index, weight in enumerate(weights):
         by_shape[weight.shape].append(index)
-    lr, blend = lr * ok, (1 - MOMENTUM) * ok
+    lr = lr * ok
+    blend = (1 - MOMENTUM) * ok
     changes: dict[int, Tensor] = {}
 
     def find_changes(shape: torch.Size) -> None:

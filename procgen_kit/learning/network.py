@@ -59,7 +59,9 @@ class Network:
     """A model, run on rows of steps: `[N, ...]` single ones, or `[B, T, ...]` unrolls."""
 
     def __init__(self, model: nn.Module, spaces: contract.Spaces, compute: Compute) -> None:
-        self.model, self.spaces, self.compute = model, spaces, compute
+        self.model = model
+        self.spaces = spaces
+        self.compute = compute
         self.memory_size = contract.memory_size(model)
         self._compiled: Any = torch.compile(model, dynamic=False) if compute.compiled else None
         self._layers = list(model.modules())
@@ -88,7 +90,8 @@ class Network:
         With `threads`, it also sets the calling thread's torch threads. A model that draws random
         numbers or updates buffers while it trains gets these in place of lanes, to stay reproducible.
         """
-        inputs, on_cpu = contract.example_inputs(model, spaces, compute.device), compute.device.type == "cpu"
+        inputs = contract.example_inputs(model, spaces, compute.device)
+        on_cpu = compute.device.type == "cpu"
         cached = min(1024, max(64, CACHE_BYTES // contract.check_outputs(model, inputs, int(spaces[1].n))))
         compute.chunk_size = compute.chunk_size or (cached if on_cpu else GPU_CHUNK_SIZE)
         if threads:
@@ -111,7 +114,8 @@ class Network:
 
     def __call__(self, data: Batch, training: bool = False, graphed: bool = False) -> Batch:
         """One pass, with gradients if it is `training`. Its outputs have the shape of the rows."""
-        steps, compute = self.steps(data), self.compute
+        steps = self.steps(data)
+        compute = self.compute
         compute.pulse.beat()
         inputs = {"obs": data["obs"].flatten(0, len(steps) - 1)}
         if self.memory_size is not None:
@@ -190,7 +194,8 @@ class Network:
     ) -> tuple[Batch, OneDnnLayout | None]:
         if way.onednn and any(layer._forward_hooks or layer._forward_pre_hooks for layer in self._layers):
             raise RuntimeError("a hook might keep a tensor that nothing else can read")
-        mixed, layout = way.precision != "float32", OneDnnLayout(self._prepared) if way.onednn else None
+        mixed = way.precision != "float32"
+        layout = OneDnnLayout(self._prepared) if way.onednn else None
         dtype = getattr(torch, way.precision) if mixed else None
         # Autocast's cache of cast weights would go stale in a graph.
         with torch.autocast(self.compute.device.type, dtype, mixed, False), layout or nullcontext():
@@ -200,7 +205,8 @@ class Network:
 
     def _first_that_works(self, work: Callable[[_Way], Any]) -> Any:
         """Gives up a faster way to run the model only if a slower one succeeds where it failed."""
-        ways, cause = self._ways, ""
+        ways = self._ways
+        cause = ""
         for index, way in enumerate(ways):
             try:
                 result = work(way)
@@ -241,7 +247,8 @@ class Network:
         try:
             # By default, the backward pass of float32 heads would be compiled under autocast.
             with config.patch(backward_pass_autocast="off"):
-                outputs, learnt = contract.call(self._compiled, inputs), self._learnt()
+                outputs = contract.call(self._compiled, inputs)
+                learnt = self._learnt()
         except torch._dynamo.exc.TorchDynamoException as error:
             outputs = contract.call(self.model, inputs)  # a fault of the model's own is raised from here
             log.info("The model runs without torch.compile: %s", str(error).strip().partition("\n")[0])

@@ -27,7 +27,8 @@ class OneDnnLayout(TorchFunctionMode):
     def __init__(self, prepared: Prepared | None = None) -> None:
         """`prepared` keeps weights as the kernels want them. For a few frames, that is half of the work."""
         super().__init__()
-        self.pools, self.prepared = 0, prepared
+        self.pools = 0
+        self.prepared = prepared
         self.copies: list[tuple[Tensor, int, Tensor, int]] = []  # originals and copies, with their versions
 
     @property
@@ -40,7 +41,8 @@ class OneDnnLayout(TorchFunctionMode):
         if func is torch.conv2d:
             return self._convolve(*args, **kwargs)
         if func is functional.linear and len(args) > 1 and torch.is_autocast_enabled("cpu"):
-            dtype, weight = torch.get_autocast_dtype("cpu"), args[1]
+            dtype = torch.get_autocast_dtype("cpu")
+            weight = args[1]
             args = (args[0], self._weight(weight, lambda: weight.to(dtype), dtype), *args[2:])
         if func in _KEEP_LAYOUT and all(each.is_mkldnn for each in args if isinstance(each, Tensor)):
             self.pools += func is functional.max_pool2d

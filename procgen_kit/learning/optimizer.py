@@ -23,9 +23,12 @@ class Optimizer:
     """Trains the model of `network`, and `others`. Its tensors never move, so a graph can hold them."""
 
     def __init__(self, network: Network, others: Sequence[nn.Module], config: Config) -> None:
-        self.network, self.config = network, config
-        device, modules = network.compute.device, nn.ModuleList([network.model, *others])
-        self.modules, self.others = modules, list(nn.ModuleList(others).modules())
+        self.network = network
+        self.config = config
+        device = network.compute.device
+        modules = nn.ModuleList([network.model, *others])
+        self.modules = modules
+        self.others = list(nn.ModuleList(others).modules())
         # Lanes share the other modules, so these must keep no statistics and draw no random numbers.
         self.suits_lanes = not any(
             any(True for _ in each.buffers()) or "Dropout" in type(each).__name__ for each in self.others
@@ -50,7 +53,8 @@ class Optimizer:
     @contextmanager
     def training(self, lr: Tensor | float | None) -> Iterator[None]:
         """For one `fit`, at its own rate if it has one. `network` sets the model's mode for each pass."""
-        modes, scheduled = [module.training for module in self.others], self.lr.clone()
+        modes = [module.training for module in self.others]
+        scheduled = self.lr.clone()
         if lr is not None:
             self.lr.copy_(torch.as_tensor(lr).detach())
         self.others[0].train()
@@ -104,7 +108,8 @@ class Optimizer:
 
     @torch.no_grad()
     def _step(self, used: tuple[int, ...], inputs: Batch) -> Batch:
-        config, gradients = self.config, [self.gradients[index] for index in used]
+        config = self.config
+        gradients = [self.gradients[index] for index in used]
         if self.scale is not None:
             torch._foreach_div_(gradients, self.scale)
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).float()

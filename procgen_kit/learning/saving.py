@@ -90,7 +90,8 @@ class ForgottenAttributes:
     """Warns once of each plain attribute that changes, and that a resumed run would start again."""
 
     def __init__(self, agent: Any) -> None:
-        self.agent, self.told = agent, set[str]()
+        self.agent = agent
+        self.told = set[str]()
         self.first = self._marks()
 
     def check(self) -> None:

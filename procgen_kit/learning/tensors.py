@@ -43,7 +43,8 @@ class Allocator:
     the last one if nothing refers to that any more."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._memory = device, np.empty(0)
+        self.device = device
+        self._memory = np.empty(0)
         self._lent: Callable[[], np.ndarray | None] = lambda: None
 
     def empty(self, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Tensor:

@@ -82,9 +82,11 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             if not self.headers["X-Play"]:  # a page of another site cannot add a header
                 raise ValueError("Use the page.")
-            status, answer = 200, self.server.answer(address.path, dict(parse_qsl(address.query)))
+            status = 200
+            answer = self.server.answer(address.path, dict(parse_qsl(address.query)))
         except Exception as error:
-            status, answer = 400, {"error": str(error) if isinstance(error, ValueError) else describe(error)}
+            status = 400
+            answer = {"error": str(error) if isinstance(error, ValueError) else describe(error)}
         self._send(status, json.dumps(answer), "application/json")
 
     def log_message(self, *_: Any) -> None:

@@ -47,7 +47,8 @@ class _Watched(VectorWrapper):
 
 class Session:
     def __init__(self, env_config: dict[str, Any], level: int, policy: Policy | None) -> None:
-        self.level, self.policy = level, policy
+        self.level = level
+        self.policy = policy
         options = {**env_config, "num_levels": 1, "start_level": level}
         self.games = [_Watched(make_envs(options, 1, 0, threads=1)) for _ in range(2 if policy else 1)]
         self.games[0].reset()

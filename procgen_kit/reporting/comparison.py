@@ -41,7 +41,8 @@ def aggregate(label: str, runs: list[Run]) -> dict[str, Any] | None:
         trained_on = score.get("on_training_levels", {}).get("normalized_score")
         return None if trained_on is None else trained_on - score["normalized_score"]
 
-    scores, gaps = scores_of(runs), list(by_game(runs, gap).values())
+    scores = scores_of(runs)
+    gaps = list(by_game(runs, gap).values())
     if not (games := list(scores.values())):
         return None
     return {
@@ -60,7 +61,8 @@ def profiles(scores: dict[str, Scores]) -> tuple[np.ndarray, dict[str, Any]]:
     """Thresholds, and for each setting the share of its runs above each, with a band if it has seeds."""
     values = np.concatenate([each for games in scores.values() for each in games.values()])
     margin = 0.05 * (np.ptp(values) or 1)
-    thresholds, found = np.linspace(values.min() - margin, values.max() + margin, 200), {}
+    thresholds = np.linspace(values.min() - margin, values.max() + margin, 200)
+    found = {}
     for label, games in scores.items():
         seeds = list(games.values())
         share, *band = stratified_bootstrap(seeds, lambda drawn: statistics.share_above(drawn, thresholds))

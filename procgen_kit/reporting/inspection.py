@@ -20,7 +20,8 @@ from procgen_kit.system.errors import Refused
 from procgen_kit.system.files import write_atomic
 
 OUTCOMES = ("completed", "died", "timeout")
-MOST_DIFFERENT, BINS = 3, 12
+MOST_DIFFERENT = 3
+BINS = 12
 
 
 def write_inspection(
@@ -101,10 +102,12 @@ def _paired(differences: np.ndarray) -> dict[str, Any]:
 
 
 def _summary(path: Path, agent: Examination, results: list[dict[str, Any]]) -> dict[str, Any]:
-    result, outcomes = agent.result, np.array(agent.result["outcomes"])
+    result = agent.result
+    outcomes = np.array(agent.result["outcomes"])
     spreads = {}
     for key in ("returns", "lengths"):
-        values, edges = np.array(result[key]), np.histogram_bin_edges([each[key] for each in results], BINS)
+        values = np.array(result[key])
+        edges = np.histogram_bin_edges([each[key] for each in results], BINS)
         counts = np.array([np.histogram(values[outcomes == outcome], edges)[0] for outcome in OUTCOMES])
         spreads[key] = {
             "bars": [dict(zip(OUTCOMES, bar, strict=True)) for bar in (100 * counts / counts.sum(0).max()).T],

@@ -27,7 +27,8 @@ def group(runs: list[Run]) -> dict[str, list[Run]]:
         counted: dict[tuple[Any, ...], Run] = {}
         for run in sorted(members, key=_worth, reverse=True):
             best = counted.setdefault((*run.games, run.seed), run)
-            run.label, run.repeats = unique, None if best is run else best.name
+            run.label = unique
+            run.repeats = None if best is run else best.name
         groups[unique] = [run for run in members if not run.repeats]
     return groups
 
@@ -44,7 +45,8 @@ def _worth(run: Run) -> tuple[bool, int, int]:
 
 def _label(run: Run, namesakes: list[Run]) -> str:
     """The experiment's name, with the fewest keys that tell apart the settings of that name."""
-    table, index = differences(namesakes), [each is run for each in namesakes].index(True)
+    table = differences(namesakes)
+    index = [each is run for each in namesakes].index(True)
     chosen: list[str] = []
 
     def merit(key: str) -> tuple[int, int]:

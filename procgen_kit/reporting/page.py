@@ -44,7 +44,9 @@ def write_report(
     groups = group(runs)
     scores = {label: found for label, members in groups.items() if (found := comparison.scores_of(members))}
     rows = [row for label, members in groups.items() if (row := comparison.aggregate(label, members))]
-    pairs, curves, warning = comparison.improvements(scores), _curves(groups), summaries.few_seeds(groups)
+    pairs = comparison.improvements(scores)
+    curves = _curves(groups)
+    warning = summaries.few_seeds(groups)
     drawn = curves | (
         {"profiles": plots.profiles(*comparison.profiles(scores), list(groups))} if scores else {}
     )

@@ -43,10 +43,8 @@ class Plot(NamedTuple):
     def with_legend(self, kind: str) -> bytes:
         figure: Any = self.axes.figure
         if not figure.legends:
-            columns, labels = (
-                2 if max(map(len, self.legend)) <= 28 else 1,
-                [textwrap.fill(label, 60) for label in self.legend],
-            )
+            columns = 2 if max(map(len, self.legend)) <= 28 else 1
+            labels = [textwrap.fill(label, 60) for label in self.legend]
             figure.set_figheight(3.1 + 0.22 * -(-sum(label.count("\n") + 1 for label in labels) // columns))
             font = {"family": _families("".join(labels)), "size": 9}
             box = figure.legend(
@@ -64,7 +62,8 @@ class Plot(NamedTuple):
 
 def scored_curve(curve: Curve, score: dict[str, Any], test_curve: Curve = ()) -> bytes:
     """A PNG of one run's returns, with its rollout's score at the end."""
-    axes, mean = _axes(score["game"]), score["mean_return"]
+    axes = _axes(score["game"])
+    mean = score["mean_return"]
     legend: dict[str, Any] = {}
     for label, points, style in (
         ("training: last 100 episodes", curve, "-"),
@@ -74,7 +73,8 @@ def scored_curve(curve: Curve, score: dict[str, Any], test_curve: Curve = ()) ->
             (legend[label],) = axes.plot(
                 *np.transpose(points), "C0" + style, marker="." if len(points) < 20 else None
             )
-    end, error = max((steps for steps, _ in curve), default=0), score["ci95"] and score["ci95"][1] - mean
+    end = max((steps for steps, _ in curve), default=0)
+    error = score["ci95"] and score["ci95"][1] - mean
     legend[f"{score['episodes']} fresh episodes: {mean:.2f}"] = axes.errorbar(
         end, mean, error, fmt="C1o", capsize=4
     )
@@ -93,13 +93,15 @@ def seed_bands(
     Where some seeds have no data, each of the others is a thin line, as a mean would jump there. A
     group's place in `order` gives it its colour, which is thus the same in every plot.
     """
-    plot, end = Plot(_axes(title), {}), 0.0
+    plot = Plot(_axes(title), {})
+    end = 0.0
     for label, kinds in groups.items():
         for seeds, style, kind in zip(kinds, ("-", "--"), ("", ", on unseen levels"), strict=True):
             if not (curves := [each for each in seeds if each]):
                 continue
             steps, returns = align(curves)
-            end, look = max(end, steps[-1]), _look(order.index(label), len(steps))
+            end = max(end, steps[-1])
+            look = _look(order.index(label), len(steps))
             plot.axes.fill_between(
                 steps, returns.min(0), returns.max(0), color=look["color"], alpha=0.2, lw=0
             )
@@ -165,8 +167,10 @@ def _look(index: int, points: int) -> dict[str, Any]:
 
 def _families(text: str) -> list[str]:
     """The default font, then installed ones for the letters that it lacks."""
-    families, missing = [], set(map(ord, text)) - {ord("\n")}
-    default, known = font_manager.findfont("DejaVu Sans"), font_manager.fontManager.ttflist
+    families = []
+    missing = set(map(ord, text)) - {ord("\n")}
+    default = font_manager.findfont("DejaVu Sans")
+    known = font_manager.fontManager.ttflist
     if not text.isascii():  # matplotlib's cache lacks the fonts that were installed after it was made
         for path in set(font_manager.findSystemFonts()) - {font.fname for font in known}:
             with suppress(RuntimeError, OSError):
@@ -196,7 +200,8 @@ def save_heat_map(results: list[dict[str, Any]], path: Path) -> None:
     best = max(speeds.values())
     figure.colorbar(axes.imshow(grid, cmap="Blues", vmin=0, aspect="auto"))
     for (w, e), speed in speeds.items():
-        colour, weight = "white" if speed > 0.6 * best else "black", "bold" if speed == best else "normal"
+        colour = "white" if speed > 0.6 * best else "black"
+        weight = "bold" if speed == best else "normal"
         axes.text(
             envs.index(e),
             workers.index(w),

@@ -11,11 +11,9 @@ Remark = tuple[str, str]  # a sentence, and any command or cause that follows it
 
 
 def about_run(run: Run, score_name: str | None) -> Iterator[Remark]:
-    path, checkpoints, whole = (
-        shlex.quote(str(run.path)),
-        by_step(run.path / "checkpoints"),
-        newest_whole(run.path),
-    )
+    path = shlex.quote(str(run.path))
+    checkpoints = by_step(run.path / "checkpoints")
+    whole = newest_whole(run.path)
     has_failed = run.summary.get("stop_reason") == "failed"
     if has_failed:
         yield f"{run.name} failed. Mend this cause before you train it again:", str(run.summary.get("error"))

@@ -21,7 +21,8 @@ from procgen_kit.system.errors import Refused
 from procgen_kit.system.files import read_json
 
 log = logging.getLogger(__name__)
-_GAME, _SEED = "config.env_config.env_name", "config.seed"
+_GAME = "config.env_config.env_name"
+_SEED = "config.seed"
 _NOT_LEARNT = (
     "chunk_size",
     "deterministic",
@@ -139,7 +140,8 @@ def read_runs(
         for run in below:
             if found.setdefault(run.resolve(), label) != label and label:
                 raise Refused(f"--label: {run} is both {found[run.resolve()]} and {label}. Give it one name.")
-    runs, top = [], os.path.commonpath([path.parent for path in found])
+    runs = []
+    top = os.path.commonpath([path.parent for path in found])
     defaults = flatten({"stop": as_data(Stop()), "config": as_data(Config())})  # for keys newer than a run
     for path, label in found.items():
         if "resolved" not in (record := read_json(path / folder.RECORD) or {}):
@@ -147,7 +149,8 @@ def read_runs(
             (damaged if damaged is not None else []).append(path.relative_to(top) / folder.RECORD)
             continue
         ((name, experiment),) = record["resolved"].items()
-        summary, values = read_json(path / folder.SUMMARY) or {}, defaults | settings_of(experiment)
+        summary = read_json(path / folder.SUMMARY) or {}
+        values = defaults | settings_of(experiment)
         stored = (summary, folder.current_score(path, score_name), read_rows(path), record.get("code", []))
         runs.append(Run(path, str(path.relative_to(top)), label or name, values, *stored, bool(label)))
     if not runs:

@@ -33,7 +33,8 @@ def games(groups: dict[str, list[Run]]) -> Table:
     names = sorted({game for runs in scored.values() for game in comparison.returns_of(runs)})
     columns: dict[str, list[Number]] = {}
     for label, runs in scored.items():
-        returns, scores = comparison.returns_of(runs), comparison.scores_of(runs)
+        returns = comparison.returns_of(runs)
+        scores = comparison.scores_of(runs)
         columns[label] = [_over_seeds(returns[game].tolist() if game in returns else []) for game in names]
         columns[label].append(
             Number(fmean(each.mean() for each in scores.values()) if len(scores) == len(names) else None, 3)

@@ -20,9 +20,11 @@ _NAMES_IN_2020 = {
 class BestCheckpoint:
     def __init__(self, run: Path, attribute: str | None) -> None:
         name = (attribute or "").removeprefix("min-")
-        self.column, self.sign = _NAMES_IN_2020.get(name, name), 1 if name == attribute else -1
+        self.column = _NAMES_IN_2020.get(name, name)
+        self.sign = 1 if name == attribute else -1
         self.path: Path | None = None
-        self.score, self.is_checked = -math.inf, not attribute
+        self.score = -math.inf
+        self.is_checked = not attribute
         rows = {row["env_steps"]: row for row in read_rows(run)} if attribute else {}
         for path in reversed(by_step(run / "checkpoints")):
             self._consider(path, rows.get(step_of(path), {}))
@@ -42,4 +44,5 @@ class BestCheckpoint:
 
     def _consider(self, checkpoint: Path, row: Row) -> None:
         if self.is_beaten_by(row):
-            self.path, self.score = checkpoint, self.sign * row[self.column]
+            self.path = checkpoint
+            self.score = self.sign * row[self.column]

@@ -36,7 +36,8 @@ class Checkpoint:
     """A checkpoint whose files have been checked. It holds its weights, as a run may prune it meanwhile."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.run = path, path.parent.parent if path.parent.name == "checkpoints" else path
+        self.path = path
+        self.run = path.parent.parent if path.parent.name == "checkpoints" else path
         manifest = self.manifest = read_json(path / MANIFEST) or {}
         try:
             self.can_resume = (path / STATE).exists()
@@ -47,7 +48,8 @@ class Checkpoint:
             self.experiment = Experiment.stored(manifest["experiment"], str(path / MANIFEST))
             self.counters = Counters.of(manifest["counters"])
             frames = manifest["observations"]
-            shape, dtype = tuple(frames["shape"]), np.dtype(frames["dtype"])
+            shape = tuple(frames["shape"])
+            dtype = np.dtype(frames["dtype"])
             low, high = (np.broadcast_to(np.array(frames[k], dtype), shape) for k in ("low", "high"))
             self.spaces: tuple[Any, Any] = (
                 gym_spaces.Box(low, high, shape, dtype.type),
@@ -154,7 +156,8 @@ def write(
 
 def add(folder: Path, step: int, fill: Callable[[Path], None]) -> Path:
     """Adds a checkpoint that appears whole or not at all."""
-    partial, final = folder / ".partial", folder / f"step-{step:09d}"
+    partial = folder / ".partial"
+    final = folder / f"step-{step:09d}"
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
@@ -219,7 +222,8 @@ def find(path: Path) -> Checkpoint:
 
 def _apart(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """On the host, with copies of those that share memory, as tied weights do: safetensors refuses them."""
-    found, seen = {}, set()
+    found = {}
+    seen = set()
     for key, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
         place = tensor.untyped_storage().data_ptr()

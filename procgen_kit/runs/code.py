@@ -61,7 +61,8 @@ def differing(versions: list[Version]) -> list[str]:
 
 def check_playable(run: Path, targets: list[str]) -> None:
     """A stored policy runs the caller's own code. What its folder holds runs only if the caller asks."""
-    copies, found = users_files(targets, [run / COPY]), users_files(targets)
+    copies = users_files(targets, [run / COPY])
+    found = users_files(targets)
     ask = f"If you trust the copy that came with it, set {project.CODE_VARIABLE}={run / COPY}"
     roots = [root.resolve() for root in project.import_roots()]
     for name, path in found.items():

@@ -24,7 +24,8 @@ def export_folder(saved: checkpoint.Checkpoint, target: Path) -> None:
 
 
 def _fill(target: Path, saved: checkpoint.Checkpoint) -> None:
-    run, steps = saved.run, saved.counters.env_steps
+    run = saved.run
+    steps = saved.counters.env_steps
     own = Path("checkpoints", f"step-{steps:09d}")
     (target / own).mkdir(parents=True)
     (target / own / MODEL).write_bytes(saved.weights)
@@ -54,10 +55,8 @@ def _fill(target: Path, saved: checkpoint.Checkpoint) -> None:
 
 def _curve(rows: list[Row]) -> list[Row]:
     """Fewer rows, and only the columns that tell how the agent played."""
-    stride, kept = (
-        -(-len(rows) // CURVE_ROWS),
-        ("env_steps", "mean_return", "episode_length", "test_return", "normalized_score"),
-    )
+    stride = -(-len(rows) // CURVE_ROWS)
+    kept = ("env_steps", "mean_return", "episode_length", "test_return", "normalized_score")
     return [
         {key: value for key, value in row.items() if key.startswith(kept)}
         for index, row in enumerate(rows, 1 - len(rows))

@@ -15,7 +15,8 @@ from procgen_kit.system.files import read_json, write_atomic, write_json
 RECORD = "run.json"  # the experiment as it was asked for, and as it was resolved
 FINISHED = ("steps", "time", "iterations", "return")  # the reasons to stop that end a run
 SUMMARY = "summary.json"
-SCORE, CLIP = "rollout.json", "clip.mp4"  # of the largest rollout of the newest weights
+SCORE = "rollout.json"  # the largest rollout of the newest weights
+CLIP = "clip.mp4"
 _OWN_FILES = ("experiment.yaml", SUMMARY, "progress.csv", "checkpoints")
 # These say how a run is scored and watched, and change nothing that it learns.
 _WATCHING = (
@@ -151,7 +152,8 @@ def check_continues(run: Path, asked: Experiment, fresh: bool) -> dict[str, Any]
     )
     changes = []
     for key in sorted(set(before) | set(now)):
-        old, new = before.get(key), now.get(key)
+        old = before.get(key)
+        new = now.get(key)
         is_larger_budget = key.startswith("stop.") and (new is None or (old is not None and new >= old))
         if new not in (old, used.get(key, old)) and key not in _MAY_CHANGE and not is_larger_budget:
             changes.append(f"  {key}: {old!r} -> {new!r}")

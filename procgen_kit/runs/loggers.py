@@ -18,7 +18,8 @@ from procgen_kit.system import project
 from procgen_kit.system.errors import describe
 
 log = logging.getLogger(__name__)
-WAIT_SECONDS, HURRIED_SECONDS = 30.0, 2.0
+WAIT_SECONDS = 30.0
+HURRIED_SECONDS = 2.0
 GIVE_UP_SECONDS = 120.0  # after the run has ended, for a logger to finish by itself
 
 
@@ -56,10 +57,8 @@ class _Feed(threading.Thread):
         self.start()
 
     def run(self) -> None:
-        command, environ = (
-            [sys.executable, "-m", __name__],
-            {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-        )
+        command = [sys.executable, "-m", __name__]
+        environ = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         with suppress(OSError), self.output.open("a") as output:
             # In a session of its own, so that Ctrl-C lets it write the last rows.
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output, "text": True}

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from procgen_kit.system.files import read_json
 
-MANIFEST, MODEL, STATE = "checkpoint.json", "model.safetensors", "training.safetensors"
+MANIFEST = "checkpoint.json"
+MODEL = "model.safetensors"
+STATE = "training.safetensors"
 
 
 def step_of(checkpoint: Path) -> int:

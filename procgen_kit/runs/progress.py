@@ -93,7 +93,8 @@ class ProgressLog:
     def __init__(self, run: Path) -> None:
         from tensorboardX import SummaryWriter
 
-        self.run, self.path = run, run / "progress.csv"
+        self.run = run
+        self.path = run / "progress.csv"
         rows = read_rows(run)
         self.last: Row | None = rows[-1] if rows else None
         self.columns: list[str] = []  # so the first row rewrites the file, without any half line

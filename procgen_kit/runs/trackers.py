@@ -31,7 +31,8 @@ class WandB:
         mode: Literal["online", "offline"] | None = None,
     ) -> None:
         self.run = run
-        self.wandb, note = _library("wandb"), run / "wandb-id.txt"
+        self.wandb = _library("wandb")
+        note = run / "wandb-id.txt"
         if not note.exists():
             write_atomic(note, secrets.token_hex(6))
         where = {"project": project, "entity": entity, "group": group, "tags": tags, "mode": mode, "dir": run}
@@ -60,9 +61,12 @@ class MLflow:
         experiment_name: str = "procgen",
     ) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        self.mlflow, note, home = _library("mlflow"), run / "mlflow-id.txt", project.outputs().resolve()
+        self.mlflow = _library("mlflow")
+        note = run / "mlflow-id.txt"
+        home = project.outputs().resolve()
         named = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self.run, uri = run, named or f"sqlite:///{home}/mlflow.db"
+        self.run = run
+        uri = named or f"sqlite:///{home}/mlflow.db"
         # Runs that start together would each make the tables, and leave them half made.
         with (
             FileLock(f"{uri.removeprefix('sqlite:///')}.lock")
@@ -91,7 +95,8 @@ class MLflow:
         self.client.update_run(self.id, "RUNNING")
 
     def log(self, row: dict[str, float]) -> None:
-        now, step = int(1000 * time.time()), int(row.get("env_steps", 0))
+        now = int(1000 * time.time())
+        step = int(row.get("env_steps", 0))
         metrics = [self.mlflow.entities.Metric(_name(key), value, now, step) for key, value in row.items()]
         self.client.log_batch(self.id, metrics)
 

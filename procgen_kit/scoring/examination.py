@@ -17,7 +17,8 @@ from procgen_kit.scoring.rollout import check_envs, levels_to_play, with_policy
 from procgen_kit.scoring.saliency import saliency
 from procgen_kit.system.machine import usable_cpus
 
-SURPRISE_DEVIATIONS, MOST_SURPRISES = 4, 8
+SURPRISE_DEVIATIONS = 4
+MOST_SURPRISES = 8
 
 
 @dataclass

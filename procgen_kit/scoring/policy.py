@@ -30,9 +30,12 @@ class Policy:
     checkpoint: Path
 
     def __init__(self, experiment: Experiment, network: Network, rule: Rule | None, seed: int = 0) -> None:
-        self.experiment, self.network, self.rule = experiment, network, rule
+        self.experiment = experiment
+        self.network = network
+        self.rule = rule
         self.trained = experiment  # it gives the actions their meaning, also if it is scored on another game
-        self.model, self._cpus = network.model, usable_cpus()
+        self.model = network.model
+        self._cpus = usable_cpus()
         self._actor = self._new_actor(seed)
         self._memories = _Memories()
 
@@ -89,7 +92,8 @@ class Policy:
         self, episodes: int, seed: int, threads: int, recorder: Recorder | None = None, **levels: int
     ) -> tuple[dict[str, Any], list[np.ndarray]]:
         """The result of so many episodes of each game, and a clip. `levels` replace a game's own."""
-        experiment, referees = self.experiment, []
+        experiment = self.experiment
+        referees = []
         mode = experiment.config.env_config.get("distribution_mode", "easy")
         for game in experiment.games or [experiment.game]:
             options: Any = {"env_name": game, **levels} if experiment.games else {}
@@ -117,7 +121,8 @@ class Policy:
 
     def _frames(self, obs: np.ndarray) -> torch.Tensor:
         """It also gives the actor the memory that belongs to them."""
-        obs, shape = np.asarray(obs), self.network.spaces[0].shape
+        obs = np.asarray(obs)
+        shape = self.network.spaces[0].shape
         if obs.shape[1:] != shape:
             raise ValueError(
                 f"The policy takes a batch of {shape} frames, not an array of {obs.shape}. "
@@ -157,11 +162,13 @@ class _Memories:
 class _Followed(VectorWrapper):
     def __init__(self, env: VectorEnv, actor: Actor, memories: _Memories) -> None:
         super().__init__(env)
-        self.actor, self.memories = actor, memories
+        self.actor = actor
+        self.memories = memories
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         self.actor.forget(self.num_envs)
-        self.past, (self.obs, info) = self.actor.past, self.env.reset(**kwargs)
+        self.past = self.actor.past
+        (self.obs, info) = self.env.reset(**kwargs)
         self.memories.sets.add(self)
         self.memories.last = self
         return self.obs, info
@@ -169,7 +176,8 @@ class _Followed(VectorWrapper):
     def step(self, actions: Any) -> Step:
         result = self.obs, rewards, terminated, truncated, _ = self.env.step(actions)
         self.memories.take_turns |= self.memories.last is not self
-        self.memories.last, self.actor.past = self, self.past
+        self.memories.last = self
+        self.actor.past = self.past
         self.past["prev_actions"][:, 0] = torch.as_tensor(actions)  # the caller may play its own
         self.actor.observe(rewards, terminated | truncated)
         return result

@@ -26,7 +26,9 @@ class GameStep(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.model, self.rule, self.config = policy.model.cpu(), policy.rule, policy.experiment.config
+        self.model = policy.model.cpu()
+        self.rule = policy.rule
+        self.config = policy.experiment.config
         self.wrappers = [pair for entry in self.config.wrappers for pair in entry.items()]
         self.memory_size = policy.network.memory_size
         self.actions = torch.tensor(policy.trained.game_actions(int(policy.network.spaces[1].n)))
@@ -48,17 +50,21 @@ class GameStep(nn.Module):
             return torch.where(fresh, 0, state[:, used : used + size])
 
         # A wrapper outside action_repeat, and the model, work only on the frames on which the policy decides.
-        decides, rewards = torch.ones_like(fresh), torch.where(fresh, 0, prev_rewards[:, None])
+        decides = torch.ones_like(fresh)
+        rewards = torch.where(fresh, 0, prev_rewards[:, None])
         obs = frames.float()
         for name, options in self.wrappers:
             if name == "action_repeat":
                 waiting, earned = recall(2).split(1, 1)
-                rewards, is_due = earned + rewards, decides & (waiting == 0)
+                rewards = earned + rewards
+                is_due = decides & (waiting == 0)
                 waiting = torch.where(is_due, options.get("repeats", 2) - 1, waiting - decides.float())
                 kept.append(torch.cat([waiting, torch.where(is_due, 0, rewards)], 1))
-                decides, rewards = is_due, torch.where(is_due, rewards, 0)
+                decides = is_due
+                rewards = torch.where(is_due, rewards, 0)
             elif name != "merge_actions":
-                count, now = options.get("frames", 4) if name == "frame_stack" else 2, obs.flatten(1)
+                count = options.get("frames", 4) if name == "frame_stack" else 2
+                now = obs.flatten(1)
                 history = [
                     torch.where(fresh, now, each) for each in recall(now.shape[1] * count).chunk(count, 1)
                 ]
@@ -113,7 +119,8 @@ def export_onnx(policy: Policy, target: Path) -> None:
     if not find_spec("onnxscript"):
         raise Refused(f"ONNX is not installed. {project.how_to_install('onnx')}")
     check_writable(target, "export")
-    step, inputs = GameStep(policy).eval(), [torch.zeros(2, *FRAME_SHAPE, dtype=torch.uint8)]
+    step = GameStep(policy).eval()
+    inputs = [torch.zeros(2, *FRAME_SHAPE, dtype=torch.uint8)]
     if step.is_stateful:
         rest = [torch.ones(2, dtype=torch.bool), torch.zeros(2, dtype=torch.int64), torch.zeros(2)]
         roomy = torch.zeros(2, 1).expand(2, 2**31 - 1)  # a first call finds how much of it is needed

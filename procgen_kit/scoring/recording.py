@@ -39,7 +39,8 @@ class Episode:
 class Recorder(ExitStack):
     def __init__(self, scratch: Path, with_frames: bool = False) -> None:
         super().__init__()
-        self.scratch, self.with_frames = scratch, with_frames
+        self.scratch = scratch
+        self.with_frames = with_frames
         self._files: dict[tuple[Referee, int], IO[bytes]] = {}
         self._row: Any = None
 
@@ -74,7 +75,8 @@ class Recorder(ExitStack):
         episodes = self.episodes()
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for key in SAVED:
-                like, count = episodes[0][key], sum(len(episode.steps) for episode in episodes)
+                like = episodes[0][key]
+                count = sum(len(episode.steps) for episode in episodes)
                 header = {"descr": like.dtype.str, "fortran_order": False, "shape": (count, *like.shape[1:])}
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                     np.lib.format.write_array_header_1_0(file, header)

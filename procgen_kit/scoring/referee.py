@@ -14,7 +14,9 @@ from procgen_kit.envs.wrappers import Step
 from procgen_kit.scoring.statistics import mean_interval, weighted_interval
 
 MAX_ENVS = 32
-CLIP_ENVS, CLIP_STEPS, SHORT_CLIP_STEPS = 4, 300, 150
+CLIP_ENVS = 4
+CLIP_STEPS = 300
+SHORT_CLIP_STEPS = 150
 
 
 def stream_seed(purpose: str, seed: int) -> int:
@@ -44,11 +46,13 @@ class Referee(VectorWrapper):
         self, make: Callable[[int, int], VectorEnv], episodes: int, seed: int, game: str, mode: str
     ) -> None:
         super().__init__(make(min(episodes, MAX_ENVS), stream_seed("levels", seed)))
-        self.game, self.mode = game, mode
+        self.game = game
+        self.mode = mode
         self.quota = split(episodes, self.num_envs)
         self.finished: list[list[Played]] = [[] for _ in self.quota]
         self.playing = np.ones(self.num_envs, bool)
-        self.running, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        self.running = np.zeros(self.num_envs)
+        self._lengths = np.zeros(self.num_envs, int)
         self.steps = 0
         self.clip: list[np.ndarray] = []
         self.frames: Any = None  # the newest

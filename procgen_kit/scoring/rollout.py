@@ -35,7 +35,8 @@ def with_policy(
     conditions: Mapping[str, Any] | None = None,
 ) -> Result:
     """Does some work with a checkpoint's policy, on threads that are watched for a stall."""
-    pulse, before = Pulse("The rollout"), torch.get_num_threads()
+    pulse = Pulse("The rollout")
+    before = torch.get_num_threads()
     patience = with_conditions(saved.experiment, conditions or {}).config.stall_timeout_s
     try:
         with closing(Threads(1, pulse)) as thread:
@@ -62,7 +63,9 @@ def rollout(
     """Plays all levels, or one. The best-founded score of a run, as it was trained, is kept in its folder."""
     path = project.find_file(path)
     _check_outputs(path, episodes, video, record, store)
-    saved, conditions, cores = checkpoint.find(path), dict(conditions or {}), threads or usable_cpus()
+    saved = checkpoint.find(path)
+    conditions = dict(conditions or {})
+    cores = threads or usable_cpus()
     experiment = with_conditions(saved.experiment, conditions)
     levels, name = levels_to_play(experiment, level, conditions)
 
@@ -91,7 +94,8 @@ def levels_to_play(
     experiment: Experiment, level: int | None, conditions: Mapping[str, Any]
 ) -> tuple[dict[str, int], str]:
     """`num_levels` and `start_level`, and what to call them."""
-    env_config, every = experiment.config.env_config, {"num_levels": 0, "start_level": 0}
+    env_config = experiment.config.env_config
+    every = {"num_levels": 0, "start_level": 0}
     if experiment.env != PROCGEN:
         if level is not None:
             raise Refused(f"--level needs a Procgen game, and this run's env is {experiment.env}.")

@@ -31,7 +31,8 @@ def export(store: Store, path: Path) -> int:
         return {prefix + key: value for key, value in cells.items()}
 
     def cells(row: Row) -> dict[str, Any]:
-        result, last = row.get("result", {}), finals.get(row.get("id"), {})
+        result = row.get("result", {})
+        last = finals.get(row.get("id"), {})
         return {
             **{
                 key: row.get(key)

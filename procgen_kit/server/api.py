@@ -37,7 +37,8 @@ def find(store: Store, submission: int, team: str | None, private: bool = False)
 
 def view(store: Store, row: Row, team: str | None) -> dict[str, Any]:
     """A submission as `team` may see it. A failure's reason quotes the log, so it is private too."""
-    phases, result = store.phases(row["id"]), row["result"]
+    phases = store.phases(row["id"])
+    result = row["result"]
     now = phases[-1] if phases and row["status"] == "running" else result
     waiting = store.queue() if row["status"] == "queued" else []
     return {

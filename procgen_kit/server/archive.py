@@ -22,7 +22,8 @@ class _Metered:
     """Lets tarfile read only as much as it has been allowed."""
 
     def __init__(self, file: gzip.GzipFile) -> None:
-        self.file, self.allowed = file, _HEADER_BYTES
+        self.file = file
+        self.allowed = _HEADER_BYTES
 
     def read(self, size: int) -> bytes:
         self.allowed -= size

@@ -31,7 +31,8 @@ def why_withheld(store: Store) -> str | None:
 
 def publish(store: Store, echo: Callable[[str], None]) -> list[Row]:
     """Plays each team's best submission on new secret levels, then publishes the ranking."""
-    round_, best = store.round(), store.leaderboard()
+    round_ = store.round()
+    best = store.leaderboard()
     if not (round_ and best):
         raise Refused(f"{store.root} has no scored submission to rank. Check --data.")
     if round_.closes and not round_.has_closed():
@@ -42,10 +43,12 @@ def publish(store: Store, echo: Callable[[str], None]) -> list[Row]:
     if store.queue() or not round_.closes:
         log.warning("Submissions may still come or are under way. Repeat this command to take them in.")
     with locked(store.root / "final", "Another `admin final` is under way: wait for it."):
-        seed, rows = store.seed("final/seed"), []
+        seed = store.seed("final/seed")
+        rows = []
         for row in best:
             echo(f"==== {row['team']}: submission {row['id']}\n")
-            output, weights = store.root / "final" / str(row["id"]), store.evaluation(row["id"])
+            output = store.root / "final" / str(row["id"])
+            weights = store.evaluation(row["id"])
             result = evaluate_stored(store, row["id"], round_, seed, output, echo=echo, weights=weights)
             games = {
                 name: {k: v for k, v in game.items() if k != "returns"}

@@ -50,7 +50,8 @@ def evaluate_stored(
 
 
 def work_on(store: Store, submission: int, slot: Slot) -> None:
-    row, round_ = store.submission(submission), store.round()
+    row = store.submission(submission)
+    round_ = store.round()
     assert row
     assert round_
     on_phase: Callable[..., None] = partial(store.enter_phase, submission)

@@ -16,7 +16,8 @@ from procgen_kit.server import final
 from procgen_kit.server.api import Id, find, read_log, view
 from procgen_kit.server.store import Store
 
-NEWEST, PAGE_ROWS = 20, 50
+NEWEST = 20
+PAGE_ROWS = 50
 MAX_FORM_BYTES = 1000
 LOG_BYTES = 200_000
 BUSY_SECONDS = 3  # between a page's refreshes while work is under way
@@ -77,7 +78,8 @@ def routes(store: Store, round_: Round, per_day: int) -> APIRouter:
 
     @pages.get("/submissions/{submission}")
     def one(request: Request, submission: Id, token: str = "") -> Response:
-        team, (status, refusal) = visitor(request), _REFUSALS.get(token, (200, ""))
+        team = visitor(request)
+        (status, refusal) = _REFUSALS.get(token, (200, ""))
         try:
             shown = view(store, find(store, submission, team), team)
         except HTTPException:  # the same page whether it is hidden or there is none

@@ -21,15 +21,18 @@ from procgen_kit.system.errors import describe
 log = logging.getLogger(__name__)
 MAX_STARTS = 5  # a job that keeps bringing the server down must not block the queue
 POLL_SECONDS = 0.25  # `admin` commands come through the database
-RETRY_SECONDS, END_SECONDS = 15, 30
+RETRY_SECONDS = 15
+END_SECONDS = 30
 
 
 class Scheduler:
     def __init__(self, store: Store, slots: list[Slot]) -> None:
-        self.store, self.free = store, list(slots)
+        self.store = store
+        self.free = list(slots)
         self.running: dict[int, tuple[subprocess.Popen[bytes], Slot]] = {}
         self.wake = threading.Event()
-        self.paused_until, self.prune_images = 0.0, False
+        self.paused_until = 0.0
+        self.prune_images = False
         store.seed()  # drawn now, before jobs could race to
         store.requeue_running()
 

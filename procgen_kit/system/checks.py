@@ -46,7 +46,8 @@ def pins() -> Finding:
         path = project.starter() / "requirements.txt"
     if not path.exists():
         return Finding("pins", "ok", "There is no requirements.txt to compare with.")
-    wanted, installed = parse_pins(read_text(path)), {}
+    wanted = parse_pins(read_text(path))
+    installed = {}
     for name in wanted.versions:
         try:
             installed[name] = metadata.version(name)
@@ -59,7 +60,8 @@ def pins() -> Finding:
 
 
 def cpus() -> Finding:
-    usable, quota = machine.usable_cpus(), machine.cpu_quota()
+    usable = machine.usable_cpus()
+    quota = machine.cpu_quota()
     message = (
         f"{usable} usable of {os.cpu_count()} (affinity {len(os.sched_getaffinity(0))}, "
         f"cgroup quota {'none' if quota == float('inf') else f'{quota:g}'})."
@@ -131,7 +133,8 @@ def gpu() -> Finding:
         cause = f"torch {torch.__version__} is a build without CUDA"
         fix = f"Install the default build, which needs driver {DRIVERS['13']} or later. {older}"
     elif driver is None:
-        cause, fix = "no NVIDIA driver is loaded", f"Install driver {needed} or later."
+        cause = "no NVIDIA driver is loaded"
+        fix = f"Install driver {needed} or later."
     elif driver < needed:
         cause = f"its driver is {driver}, and torch's CUDA {torch.version.cuda} needs {needed} or later"
         fix = f"Update the driver. {older}"

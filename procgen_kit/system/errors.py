@@ -80,7 +80,8 @@ def _users_own(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSumm
 def logged(level: int) -> Iterator[list[str]]:
     """Collects what the kit tells its user, in a process whose output the user does not see."""
     messages: list[str] = []
-    logger, handler = logging.getLogger("procgen_kit"), logging.Handler(level)
+    logger = logging.getLogger("procgen_kit")
+    handler = logging.Handler(level)
     handler.emit = lambda record: messages.append(record.getMessage())  # type: ignore[method-assign]
     logger.setLevel(min(level, logger.getEffectiveLevel()))
     logger.addHandler(handler)

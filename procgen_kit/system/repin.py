@@ -57,7 +57,8 @@ def main() -> None:
     parser.add_argument("--upgrade", nargs="*", metavar="NAME", help="Upgrade these packages, or all.")
     options = parser.parse_args()
     project = tomllib.loads((options.root / "pyproject.toml").read_text())["project"]
-    base, extras = project["dependencies"], project.get("optional-dependencies", {})
+    base = project["dependencies"]
+    extras = project.get("optional-dependencies", {})
     pins = kept_pins(
         options.root, [*base, *(each for group in extras.values() for each in group)], options.upgrade
     )

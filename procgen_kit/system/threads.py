@@ -20,7 +20,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 START_SECONDS = 60.0  # imports give no sign of life
 HANG_SECONDS = 4.0  # for cancelled work to notice
-_TICK_SECONDS, _LONGEST_TICK_SECONDS = 0.2, 1.0
+_TICK_SECONDS = 0.2
+_LONGEST_TICK_SECONDS = 1.0
 
 
 class Cancelled(BaseException):
@@ -39,9 +40,12 @@ class Pulse:
         self.deadline = math.inf  # on the clock of `now`
         self.stuck = False  # a thread was left behind, and takes no more work
         self.busy: set[threading.Thread] = set()
-        self._cancel_at, self._beats = math.inf, 0
+        self._cancel_at = math.inf
+        self._beats = 0
         self._lock = threading.RLock()  # a signal handler reads the clock too
-        self._seconds, self._wall, self._cpu = 0.0, time.monotonic(), time.process_time()
+        self._seconds = 0.0
+        self._wall = time.monotonic()
+        self._cpu = time.process_time()
 
     def now(self) -> float:
         """Seconds since the job began, less any for which the process was suspended (Ctrl-Z).
@@ -49,9 +53,11 @@ class Pulse:
         `wait` reads it several times a second, so a long gap without CPU time is a suspension.
         """
         with self._lock:
-            wall, cpu = time.monotonic(), time.process_time()
+            wall = time.monotonic()
+            cpu = time.process_time()
             self._seconds += min(wall - self._wall, _LONGEST_TICK_SECONDS + cpu - self._cpu)
-            self._wall, self._cpu = wall, cpu
+            self._wall = wall
+            self._cpu = cpu
             return self._seconds
 
     def beat(self) -> None:
@@ -69,12 +75,14 @@ class Pulse:
             self.deadline = self._cancel_at = math.inf
 
     def wait(self, future: Future[Result], stall_seconds: float) -> Result:
-        seen, since = self._beats, self.now()
+        seen = self._beats
+        since = self.now()
         try:
             while not wait([future], _TICK_SECONDS).done:
                 now = self.now()
                 if seen != self._beats:
-                    seen, since = self._beats, now
+                    seen = self._beats
+                    since = now
                 if now - since >= stall_seconds:
                     raise Failed(
                         f"{self.job} stalled: no progress for {stall_seconds:g} s. If this code is only "
@@ -84,7 +92,8 @@ class Pulse:
                     log.warning("This code did not return, and is left behind:\n%s", self._where().rstrip())
                     raise Cancelled
         except BaseException:
-            self.stuck, self._cancel_at = True, -math.inf  # the work ends at its next beat, if it has one
+            self.stuck = True
+            self._cancel_at = -math.inf  # the work ends at its next beat, if it has one
             raise
         return future.result()
 
@@ -160,8 +169,10 @@ class Threads:
         if future.set_running_or_notify_cancel():
             self._pulse.busy.add(threading.current_thread())
             try:
-                finish, outcome = future.set_result, work()
+                finish = future.set_result
+                outcome = work()
             except BaseException as error:
-                finish, outcome = future.set_exception, error
+                finish = future.set_exception
+                outcome = error
             self._pulse.busy.discard(threading.current_thread())
             finish(outcome)

@@ -61,11 +61,14 @@ class SpeedWatch:
         self.warned_budget = self.collapsed = False
 
     def warnings(self, now: Counters) -> list[str]:
-        steps, seconds = now.trained_steps - self.mark[0], now.train_seconds - self.mark[1]
+        steps = now.trained_steps - self.mark[0]
+        seconds = now.train_seconds - self.mark[1]
         limit = self.stop.time_total_s
         if seconds < min(self.WINDOW_SECONDS, (limit or float("inf")) / 4) or not steps:
             return []
-        self.mark, speed, found = (now.trained_steps, now.train_seconds), steps / seconds, []
+        self.mark = (now.trained_steps, now.train_seconds)
+        speed = steps / seconds
+        found = []
         usual = median(self.speeds) if len(self.speeds) >= 2 else 0.0
         if speed < usual / 2 and not self.collapsed:
             found.append(

@@ -9,7 +9,9 @@ from procgen_kit.system.threads import Pulse
 
 class Budget:
     def __init__(self, experiment: Experiment, pulse: Pulse, overlapped: bool) -> None:
-        self.stop, self.pulse, self.counters = experiment.stop, pulse, Counters()
+        self.stop = experiment.stop
+        self.pulse = pulse
+        self.counters = Counters()
         self.least_cost = self.batch_cost = experiment.batch_game_steps
         # With overlap, a batch that starts now ends after the update under way, and then needs its own.
         self.steps_ahead = 2 if overlapped else 1
@@ -19,11 +21,14 @@ class Budget:
         self._origin: float | None = None  # when training would have begun, had it never paused
 
     def resume(self, counters: Counters) -> None:
-        self.counters, self._origin, self.too_small = counters, None, False
+        self.counters = counters
+        self._origin = None
+        self.too_small = False
 
     def read_clock(self) -> None:
         """Brings `train_seconds` and the deadline up to date. The first call starts the clock."""
-        now, limit = self.pulse.now(), self.stop.time_total_s or math.inf
+        now = self.pulse.now()
+        limit = self.stop.time_total_s or math.inf
         if self._origin is None:
             self._origin = now - self.counters.train_seconds
         self.counters.train_seconds = now - self._origin

@@ -37,7 +37,8 @@ class LocalCollector:
         self, plan: Plan, network: Network, seed: int, chooses_levels: bool, first_env: int = 0
     ) -> None:
         self.learning = self.acting = network
-        self.device, self.pulse = network.compute.device, network.compute.pulse
+        self.device = network.compute.device
+        self.pulse = network.compute.pulse
         self.thread: Threads | None = None
         if plan.layout.overlapped:
             with torch.random.fork_rng(devices=[]):
@@ -62,13 +63,15 @@ class LocalCollector:
         if self.playing and self.device.type == "cuda":
             for tensor in batch.values():  # or the actor could reuse it while it is read
                 tensor.record_stream(torch.cuda.current_stream())
-        self.counted, self.playing = self.sampler.steps, None
+        self.counted = self.sampler.steps
+        self.playing = None
         return sample, batch
 
     def abandon(self) -> int:
         if self.playing:
             wait([self.playing], SETTLE_SECONDS)
-        played, self.counted = self.sampler.steps - self.counted, self.sampler.steps
+        played = self.sampler.steps - self.counted
+        self.counted = self.sampler.steps
         return played
 
     def close(self) -> None:

@@ -108,7 +108,8 @@ class Plan:
     @property
     def memory_needed(self) -> int:
         """With workers, a batch is in their buffers, twice in the object store, and in the learner."""
-        workers, config = self.layout.num_workers, self.experiment.config
+        workers = self.layout.num_workers
+        config = self.experiment.config
         minibatch = config.minibatch_size * self.frame_bytes if config.sgd_minibatch_size else 0
         frames = self.batch_bytes * (4 if workers else 1) + minibatch + self.buffer_bytes
         others = workers if self.learns_here else self.layout.num_learners

@@ -11,7 +11,9 @@ import torch
 
 def keep_freed_memory() -> None:
     """Stops glibc from handing each activation back to the kernel, only to fault it in again."""
-    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    trim_threshold = -1
+    top_pad = -2
+    mmap_threshold = -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 1 << 30)
@@ -37,7 +39,8 @@ def random_state_kept() -> Iterator[None]:
 def tuned_for_training(deterministic: bool) -> Iterator[None]:
     """Puts all back afterwards but the allocator's settings, which glibc cannot restore."""
     keep_freed_memory()
-    threads, searched = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    threads = torch.get_num_threads()
+    searched = torch.backends.cudnn.benchmark
     switched = deterministic and not torch.are_deterministic_algorithms_enabled()
     torch.backends.cudnn.benchmark = not deterministic  # its search picks kernels by their timing
     if switched:

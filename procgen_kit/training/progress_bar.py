@@ -27,7 +27,9 @@ def live_progress(stop: Stop, console: Console) -> Iterator[Callable[[Row], None
         if console.is_jupyter
         else None
     )
-    printed, tested, recent = -math.inf, "", deque[Row]()
+    printed = -math.inf
+    tested = ""
+    recent = deque[Row]()
 
     def show(row: Row) -> None:
         nonlocal printed, tested

@@ -58,7 +58,9 @@ class Replica:
         initial: Tensors | None,
         make_collector: Callable[..., Collector] = LocalCollector,
     ) -> None:
-        self.plan, self.pulse, self.make_collector = plan, pulse, make_collector
+        self.plan = plan
+        self.pulse = pulse
+        self.make_collector = make_collector
         config: Any = plan.experiment.config
         self.config = config
         self.collector: Collector | None = None
@@ -105,7 +107,8 @@ class Replica:
         return self.learner.learn(batch, env_steps, lag, updates)
 
     def score(self, episodes: int) -> dict[str, Any]:
-        config, network = self.config, self.learner.network_of(self.learner.scored_model)
+        config = self.config
+        network = self.learner.network_of(self.learner.scored_model)
         if self.plan.device.type == "cpu":  # as `rollout` plays, whatever kind of CPU this is
             plain = replace(network.compute, precision="float32", compiled=False, onednn=False)
             network = Network(network.model, network.spaces, plain)

@@ -55,10 +55,8 @@ def run(asked: Experiment, plan: Plan, output: Path | None, fresh: bool, hooks: 
         used = folder.check_continues(path, asked, fresh)
         if used:
             plan.experiment.config.seed = used["config.seed"]
-        stored, saved = (
-            read_json(path / folder.SUMMARY),
-            checkpoint.newest(path / "checkpoints", to_resume=True),
-        )
+        stored = read_json(path / folder.SUMMARY)
+        saved = checkpoint.newest(path / "checkpoints", to_resume=True)
         same_budgets = used and all(used.get(f"stop.{k}") == v for k, v in asdict(asked.stop).items())
         is_last = stored and saved and Path(stored.get("checkpoint") or saved.path).name == saved.path.name
         if stored and is_last and same_budgets and folder.is_finished(path):
@@ -71,7 +69,10 @@ def run(asked: Experiment, plan: Plan, output: Path | None, fresh: bool, hooks: 
 
 class _Run:
     def __init__(self, path: Path, plan: Plan, saved: checkpoint.Checkpoint | None, hooks: Hooks) -> None:
-        self.path, self.plan, self.hooks, self.resumed = path, plan, hooks, saved
+        self.path = path
+        self.plan = plan
+        self.hooks = hooks
+        self.resumed = saved
         self.trainer = Trainer(plan, hooks.remote and partial(hooks.remote, log_file=path / "ray.log"))
         self.budget = self.trainer.budget
         self.checkpoint = saved.path if saved else None
@@ -89,14 +90,16 @@ class _Run:
             except Cancelled:  # during start-up
                 reason = "interrupted"
             except (Exception, SystemExit) as caught:
-                reason, error = "failed", describe(caught)
+                reason = "failed"
+                error = describe(caught)
             summary = self._summary(reason, error)
             with suppress(OSError if error else ()):  # type: ignore[arg-type]
                 write_json(self.path / folder.SUMMARY, summary)
         return {"format_version": FORMAT_VERSION, **summary}
 
     def _train(self, asked: Experiment, stack: ExitStack) -> str:
-        trainer, budget = self.trainer, self.budget
+        trainer = self.trainer
+        budget = self.budget
         if not (self.path / folder.RECORD).exists():
             folder.record(self.path, asked, self.plan.experiment, self.code)
         self.progress = stack.enter_context(closing(ProgressLog(self.path)))
@@ -126,11 +129,13 @@ class _Run:
 
     def _spent_so_far(self) -> Counters:
         """What was played after the last checkpoint counts against the budgets, but not as trained."""
-        saved, stop = self.saved, self.plan.experiment.stop
+        saved = self.saved
+        stop = self.plan.experiment.stop
         spent = max(
             saved, Counters.of(self.progress.last or {}), key=lambda c: (c.env_steps, c.train_seconds)
         )
-        steps, lost = f"{spent.env_steps:,}", f"{spent.env_steps - saved.env_steps:,}"
+        steps = f"{spent.env_steps:,}"
+        lost = f"{spent.env_steps - saved.env_steps:,}"
         if self.checkpoint:
             log.info("Resuming %s from %s, with %s steps spent.", self.path, self.checkpoint.name, steps)
             if spent.env_steps > saved.env_steps:
@@ -148,11 +153,15 @@ class _Run:
         return replace(spent, trained_steps=saved.trained_steps, updates=saved.updates)
 
     def _loop(self) -> None:
-        trainer, budget, experiment = self.trainer, self.budget, self.plan.experiment
-        counters, watch = trainer.counters, advice.SpeedWatch(experiment.stop, trainer.counters)
+        trainer = self.trainer
+        budget = self.budget
+        experiment = self.plan.experiment
+        counters = trainer.counters
+        watch = advice.SpeedWatch(experiment.stop, trainer.counters)
         budget.save_seconds = self.plan.buffer_bytes / DISK_BYTES_PER_SECOND
         budget.read_clock()
-        saved_at, first = counters.train_seconds, True
+        saved_at = counters.train_seconds
+        first = True
         while not trainer.finished:
             trainer.step()
             now = counters.train_seconds
@@ -172,9 +181,11 @@ class _Run:
                 log.warning("%s", warning)
 
     def _save(self) -> None:
-        counters, now = self.trainer.counters, self.trainer.pulse.now
+        counters = self.trainer.counters
+        now = self.trainer.pulse.now
         if self.checkpoint is None or counters.env_steps != self.saved.env_steps:
-            started, keep = now(), self.plan.experiment.keep_checkpoints_num
+            started = now()
+            keep = self.plan.experiment.keep_checkpoints_num
             self.checkpoint = checkpoint.add(self.path / "checkpoints", counters.env_steps, self.trainer.save)
             self.best.note(self.checkpoint, self._row())
             checkpoint.prune(self.checkpoint, keep, self.best.path)
@@ -184,11 +195,11 @@ class _Run:
             self.hooks.on_save()
 
     def _row(self) -> Row:
-        trainer, counters, before = self.trainer, self.trainer.counters, self.reported
-        steps, seconds = (
-            counters.trained_steps - before.trained_steps,
-            counters.train_seconds - before.train_seconds,
-        )
+        trainer = self.trainer
+        counters = self.trainer.counters
+        before = self.reported
+        steps = counters.trained_steps - before.trained_steps
+        seconds = counters.train_seconds - before.train_seconds
         return {
             "env_steps": counters.env_steps,
             **trainer.recent(),
@@ -200,14 +211,16 @@ class _Run:
         }
 
     def _report(self) -> None:
-        row, self.reported = self._row(), replace(self.trainer.counters)
+        row = self._row()
+        self.reported = replace(self.trainer.counters)
         if row["env_steps"] > (self.progress.last or {}).get("env_steps", 0):
             self.progress.add(row)
             self.loggers.send("log", {key: value for key, value in row.items() if math.isfinite(value)})
             self.hooks.on_report(row)
 
     def _summary(self, reason: str, error: str | None) -> dict[str, Any]:
-        counters, layout = self.trainer.counters, self.plan.layout
+        counters = self.trainer.counters
+        layout = self.plan.layout
         mean_return = self.trainer.recent()["mean_return"]
         packages = {name: version(name) for name in ("torch", "ray", "envpool", "gymnasium", "numpy")}
         return {

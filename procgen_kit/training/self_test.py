@@ -15,7 +15,8 @@ from procgen_kit.training.plan import make_plan
 from procgen_kit.training.replica import Replica
 from procgen_kit.training.trainer import Trainer
 
-WARM_UPDATES, TIMED_UPDATES = 4, 4
+WARM_UPDATES = 4
+TIMED_UPDATES = 4
 TOLERANCE = 0.05  # of the way that the weights have moved
 CONFIG = {
     "model": {"custom_model": "impala_cnn", "custom_model_config": {"pooling": "max", "layer_norm": True}},

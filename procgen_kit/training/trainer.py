@@ -32,7 +32,9 @@ class Trainer:
     replica: Learners
 
     def __init__(self, plan: Plan, remote: Remote | None = None) -> None:
-        self.plan, self.remote, self.pulse = plan, remote, Pulse()
+        self.plan = plan
+        self.remote = remote
+        self.pulse = Pulse()
         self.config: Any = plan.experiment.config
         self.budget = Budget(plan.experiment, self.pulse, plan.layout.overlapped)
         self.games = plan.experiment.games or [plan.experiment.game]
@@ -72,7 +74,8 @@ class Trainer:
         return {name: fmean(values), **{f"{name}/{game}": value for game, value in each}}
 
     def build(self, saved: checkpoint.Checkpoint | None = None) -> None:
-        plan, source = self.plan, None if saved else self.config.initial_weights
+        plan = self.plan
+        source = None if saved else self.config.initial_weights
         initial = checkpoint.find(Path(source)).tensors(training=False) if source else None
         self._stack.enter_context(tuned_for_training(self.config.deterministic))
         self._thread = Threads(
@@ -104,7 +107,8 @@ class Trainer:
         if not self.acting:
             self.start_acting()
         self.budget.read_clock()
-        started, self.tested = self.pulse.now(), {}
+        started = self.pulse.now()
+        self.tested = {}
         try:
             self._watched(self._train)
         except BaseException as error:  # out of time, interrupted or failed
@@ -128,7 +132,8 @@ class Trainer:
 
     def load(self, saved: checkpoint.Checkpoint) -> None:
         self.replica.load(saved.tensors())
-        self.acting, self._launched_at = False, None
+        self.acting = False
+        self._launched_at = None
         self.budget.resume(saved.counters)
 
     def score(self, episodes: int) -> dict[str, Any]:
@@ -146,8 +151,10 @@ class Trainer:
             self._launch()
         if self._launched_at is None:
             return
-        counters, config = self.counters, self.config
-        steps_before, lag = counters.env_steps, counters.updates - self._launched_at
+        counters = self.counters
+        config = self.config
+        steps_before = counters.env_steps
+        lag = counters.updates - self._launched_at
         sample, batch = self._collect()
         if not sample.is_whole:
             self.budget.too_small = self.budget.has_time()
@@ -159,7 +166,8 @@ class Trainer:
         if self.plan.layout.overlapped:
             with counters.timing("transfer_seconds", self.pulse.now):
                 self._launch(pending_updates=1)
-        optimizer_steps, done = self.replica.optimizer_steps, False
+        optimizer_steps = self.replica.optimizer_steps
+        done = False
         try:
             with counters.timing("learning_seconds", self.pulse.now):
                 self.metrics = self.replica.learn(batch, steps_before, lag, counters.updates)
@@ -184,8 +192,11 @@ class Trainer:
             self._launched_at = self.counters.updates
 
     def _collect(self) -> tuple[Sample, Batch]:
-        counters, layout, started = self.counters, self.plan.layout, self.pulse.now()
-        (sample, batch), self._launched_at = self.replica.collect(self.budget.has_time), None
+        counters = self.counters
+        layout = self.plan.layout
+        started = self.pulse.now()
+        (sample, batch) = self.replica.collect(self.budget.has_time)
+        self._launched_at = None
         if layout.overlapped or layout.num_workers:
             counters.waiting_seconds += self.pulse.now() - started - sample.transfer_seconds
         self.budget.spend(sample.game_steps + self.replica.abandon())  # with the shares of dead runners

@@ -13,13 +13,15 @@ log = logging.getLogger(__name__)
 
 
 def start_from(source: Tensors, model: nn.Module, plan: Plan) -> None:
-    own, given = model.state_dict(), dict(source.model)
+    own = model.state_dict()
+    given = dict(source.model)
     left_out = {
         key: f"{_shape(given.get(key))} there, {_shape(own.get(key))} here"
         for key in own | given
         if _shape(given.get(key)) != _shape(own.get(key))
     }
-    theirs, ours = source.actions, plan.experiment.game_actions(int(plan.spaces[1].n))
+    theirs = source.actions
+    ours = plan.experiment.game_actions(int(plan.spaces[1].n))
     if theirs and ours and theirs != ours:
         shared = [action for action in ours if action in theirs]
         for key in _tied_to_actions(model, plan) & given.keys():
@@ -27,10 +29,8 @@ def start_from(source: Tensors, model: nn.Module, plan: Plan) -> None:
             if [given[key].shape, own[key].shape] == rows and key.startswith("policy."):
                 carried = own[key].to("cpu", copy=True)
                 carried[list(map(ours.index, shared))] = given[key][list(map(theirs.index, shared))]
-                given[key], said = (
-                    carried,
-                    f"{len(shared)} of its {len(ours)} actions can be carried over by their meaning",
-                )
+                given[key] = carried
+                said = f"{len(shared)} of its {len(ours)} actions can be carried over by their meaning"
                 left_out[key] = f"{left_out[key]}; {said}" if key in left_out else said
             else:
                 del given[key]
