@@ -1,8 +1,10 @@
-"""Reads files as people save them, and writes files that a crash cannot tear."""
+"""Reads files as people save them. Writes them whole or not at all, and never through a link."""
 
+import hashlib
 import json
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import chardet
-from filelock import FileLock, Timeout
 
+from procgen_kit.system import ledger
 from procgen_kit.system.errors import Problem, Refused
 
 log = logging.getLogger(__name__)
@@ -49,18 +51,54 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomic(path: Path, content: str | bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a new file to fill, which then takes the place of one of the kit's own."""
+    partial = path.with_name(f".partial-{secrets.token_hex(8)}{path.suffix}")
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        yield partial
         sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def write_atomic(path: Path, content: str | bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def writing_for_user(path: Path) -> Iterator[Path]:
+    """Like `replacing`, for a place that the user named. What the kit did not write there is kept."""
+    with replacing(path) as partial:
+        yield partial
+        digest = _digest(partial)
+        if path.is_symlink() or (path.exists() and not is_as_written(path) and _digest(path) != digest):
+            set_aside(path)
+    ledger.note("wrote", path.resolve(), digest)
+
+
+def write_for_user(path: Path, content: str | bytes) -> None:
+    with writing_for_user(path) as partial:
+        partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+def is_as_written(path: Path) -> bool:
+    """Whether `writing_for_user` wrote this file here, and nobody has changed it since."""
+    return path.is_file() and not path.is_symlink() and ledger.knows("wrote", path.resolve(), _digest(path))
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def check_writable(path: Path, option: str) -> None:
     """Refuses a file that could not be written, before the work that makes it begins."""
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        kind = "a link" if path.is_symlink() else "no plain file"
+        raise Refused(f"{option} {path}: it is {kind}, so it cannot be written. Choose another name.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
@@ -71,13 +109,13 @@ def check_writable(path: Path, option: str) -> None:
         ) from None
 
 
-def set_aside(path: Path) -> None:
-    """Keeps a file that the kit is about to replace, but did not write in this form."""
-    kept = path.with_name(f"{path.name}.kept-{path.stat().st_mtime_ns // 10**6}")
-    write_atomic(kept, path.read_bytes())
-    log.warning(
-        "%s is not as the kit wrote it. It is written anew, and yours is kept as %s.", path, kept.name
-    )
+def set_aside(path: Path, reason: str = "is not as the kit wrote it") -> None:
+    """Keeps a file that the kit is about to replace, under a name that is free."""
+    number = path.lstat().st_mtime_ns // 10**6
+    while os.path.lexists(kept := path.with_name(f"{path.name}.kept-{number}")):
+        number += 1
+    path.rename(kept)
+    log.warning("%s %s. It is written anew, and the earlier one is kept as %s.", path, reason, kept.name)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -100,16 +138,3 @@ def read_json(path: Path) -> dict[str, Any] | None:
             f"{FORMAT_VERSION}. Update procgen-kit."
         )
     return content
-
-
-@contextmanager
-def locked(folder: Path, fix: str, seconds: float = 0) -> Iterator[None]:
-    """Makes a folder and holds it for this process alone. The lock ends with the process."""
-    try:
-        held = FileLock(folder / ".lock").acquire(seconds)
-    except Timeout:
-        raise Refused(f"Another process is using {folder}. {fix}") from None
-    except OSError as error:
-        raise Refused(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    with held:
-        yield

@@ -3,12 +3,15 @@
 import importlib
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
 PACKAGE = Path(__file__).resolve().parents[1]
-DEFAULT_EXPERIMENT = "experiments/impala.yaml"
+DEFAULT_EXPERIMENT = "experiments/cpu.yaml"
+ROUND_VARIABLE = "PROCGEN_KIT_ROUND"  # set in an evaluation's containers, to what the round overrides
+RLLIB_ALGORITHMS = ("PPO", "APPO", "IMPALA")
 CODE_VARIABLE = "PROCGEN_KIT_CODE"  # a folder whose code comes before the project's
 
 
@@ -38,11 +41,11 @@ def code_roots() -> list[Path]:
 
 def import_roots() -> list[Path]:
     trusted = os.environ.get(CODE_VARIABLE)
-    return [*([Path(trusted).resolve()] if trusted else []), *code_roots()]
+    return [*([Path(trusted).expanduser().resolve()] if trusted else []), *code_roots()]
 
 
 def outputs() -> Path:
-    return Path(os.environ.get("OUTPUTS_DIR") or code_roots()[0] / "outputs")
+    return Path(os.environ.get("OUTPUTS_DIR") or code_roots()[0] / "outputs").expanduser()
 
 
 def find_file(path: str | Path) -> Path:
@@ -75,6 +78,9 @@ def module_names(package: str, roots: list[Path]) -> list[str]:
 
 def agent_target(name: str, roots: list[Path]) -> str:
     """`IMPALA` is `agents.impala:Agent`, and `RandomPolicy` is `agents.random_policy:Agent`."""
+    library, _, algorithm = name.partition(":")
+    if library.lower() == "rllib" and algorithm.upper() in RLLIB_ALGORITHMS:
+        return f"ray.rllib.algorithms.{algorithm.lower()}:{algorithm.upper()}"
     if ":" in name:
         return name
     known = {found.replace("_", "").lower(): found for found in module_names("agents", roots)}
@@ -102,4 +108,5 @@ def import_target(target: str) -> Any:
 
 
 def how_to_install(extra: str) -> str:
-    return f"Run: {sys.executable} -m pip install -r {starter() / f'requirements-{extra}.txt'}"
+    pins = starter() / "requirements" / f"{extra}.txt"
+    return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', '-r', str(pins)])}"

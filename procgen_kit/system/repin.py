@@ -24,7 +24,9 @@ def kept_pins(root: Path, requirements: list[str], upgrade: list[str] | None) ->
     """Today's pins, less those that are to be upgraded and those that pyproject.toml fixes itself."""
     if upgrade == []:
         return {}
-    text = "\n".join(path.read_text() for path in sorted(root.glob("requirements*.txt")))
+    text = "\n".join(
+        path.read_text() for path in [*root.glob("requirements.txt"), *root.glob("requirements/*.txt")]
+    )
     pins = {name_of(name): version for name, version in re.findall(r"^([\w.-]+)==([\w.+!]+)", text, re.M)}
     if unknown := [name for name in upgrade or [] if name_of(name) not in pins]:
         sys.exit(f"pin: --upgrade {' '.join(unknown)}: no such package is pinned. Add it to pyproject.toml.")
@@ -68,10 +70,11 @@ def main() -> None:
         for extra, wanted in extras.items():
             pins |= {name: version for file in files.values() for name, version in file.items()}
             found = resolve(Path(scratch), wanted, pins)
-            files[f"requirements-{extra}.txt"] = {
+            files[f"requirements/{extra}.txt"] = {
                 k: v for k, v in found.items() if k not in files["requirements.txt"]
             }
     for name, file in files.items():
+        (options.root / name).parent.mkdir(exist_ok=True)
         (options.root / name).write_text(HEADER + as_lines(file))
 
 

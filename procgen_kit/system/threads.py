@@ -4,7 +4,6 @@ import logging
 import math
 import sys
 import threading
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ from contextlib import closing
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from procgen_kit.system import clock
 from procgen_kit.system.errors import Failed, format_frames
 
 log = logging.getLogger(__name__)
@@ -21,15 +21,14 @@ Result = TypeVar("Result")
 START_SECONDS = 60.0  # imports give no sign of life
 HANG_SECONDS = 4.0  # for cancelled work to notice
 _TICK_SECONDS = 0.2
-_LONGEST_TICK_SECONDS = 1.0
 
 
 class Cancelled(BaseException):
     """The work must end now. It is no `Exception`, so that a user's `except` cannot swallow it."""
 
 
-class Pulse:
-    """The clock of one job, and its signs of life.
+class Watchdog:
+    """Watches one job for signs of life.
 
     Every env step and every pass through the model calls `beat`. That is where work is cancelled,
     and how `wait` tells slow work from stuck work.
@@ -37,37 +36,20 @@ class Pulse:
 
     def __init__(self, job: str = "Training") -> None:
         self.job = job
-        self.deadline = math.inf  # on the clock of `now`
+        self.deadline = math.inf  # by `clock.now`
         self.stuck = False  # a thread was left behind, and takes no more work
         self.busy: set[threading.Thread] = set()
         self._cancel_at = math.inf
         self._beats = 0
-        self._lock = threading.RLock()  # a signal handler reads the clock too
-        self._seconds = 0.0
-        self._wall = time.monotonic()
-        self._cpu = time.process_time()
-
-    def now(self) -> float:
-        """Seconds since the job began, less any for which the process was suspended (Ctrl-Z).
-
-        `wait` reads it several times a second, so a long gap without CPU time is a suspension.
-        """
-        with self._lock:
-            wall = time.monotonic()
-            cpu = time.process_time()
-            self._seconds += min(wall - self._wall, _LONGEST_TICK_SECONDS + cpu - self._cpu)
-            self._wall = wall
-            self._cpu = cpu
-            return self._seconds
 
     def beat(self) -> None:
         self._beats += 1
-        if self.now() >= min(self.deadline, self._cancel_at):
+        if clock.now() >= min(self.deadline, self._cancel_at):
             raise Cancelled
 
     def cancel(self, seconds: float = 0) -> None:
         """Ends the work at its first beat after so many seconds, or soon after that if it hangs."""
-        self._cancel_at = min(self._cancel_at, self.now() + seconds)
+        self._cancel_at = min(self._cancel_at, clock.now() + seconds)
 
     def lift_limits(self) -> None:
         """For work that follows the job, such as playing its policy."""
@@ -76,10 +58,10 @@ class Pulse:
 
     def wait(self, future: Future[Result], stall_seconds: float) -> Result:
         seen = self._beats
-        since = self.now()
+        since = clock.now()
         try:
             while not wait([future], _TICK_SECONDS).done:
-                now = self.now()
+                now = clock.now()
                 if seen != self._beats:
                     seen = self._beats
                     since = now
@@ -113,8 +95,8 @@ class Pulse:
 class Threads:
     """A pool whose threads never keep the process alive. Each begins with `prepare`."""
 
-    def __init__(self, count: int, pulse: Pulse, prepare: Callable[[], object] = lambda: None) -> None:
-        self._pulse = pulse
+    def __init__(self, count: int, watchdog: Watchdog, prepare: Callable[[], object] = lambda: None) -> None:
+        self._watchdog = watchdog
         self._jobs: SimpleQueue[tuple[Future, Callable[[], Any]] | None] = SimpleQueue()
         self._threads = [
             threading.Thread(target=self._serve, args=[prepare], daemon=True) for _ in range(count)
@@ -148,14 +130,14 @@ class Threads:
                 yield futures.popleft().result()
         finally:
             running = [future for future in futures if not future.cancel()]
-            if not self._pulse.stuck:
+            if not self._watchdog.stuck:
                 wait(running)
 
     def close(self) -> None:
         for _ in self._threads:
             self._jobs.put(None)
         for thread in self._threads:
-            thread.join(0.05 if self._pulse.stuck else 1)
+            thread.join(0.05 if self._watchdog.stuck else 1)
         self._threads = []
 
     def _serve(self, prepare: Callable[[], object]) -> None:
@@ -167,12 +149,12 @@ class Threads:
     def _do(self, future: Future, work: Callable[[], Any]) -> None:
         finish: Callable[[Any], None]
         if future.set_running_or_notify_cancel():
-            self._pulse.busy.add(threading.current_thread())
+            self._watchdog.busy.add(threading.current_thread())
             try:
                 finish = future.set_result
                 outcome = work()
             except BaseException as error:
                 finish = future.set_exception
                 outcome = error
-            self._pulse.busy.discard(threading.current_thread())
+            self._watchdog.busy.discard(threading.current_thread())
             finish(outcome)
