@@ -1,16 +1,24 @@
 """What follows a shipped model's features: an optional LSTM, then the policy and value heads."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-Outputs = tuple[Tensor, Tensor] | dict[str, Tensor]
+from procgen_kit import Refused
+
+Outputs = dict[str, Tensor]
 Past = dict[str, Tensor] | None
 
 
-class Pair(tuple[Tensor, Tensor]):
-    """Unpacks as `logits, values`. The kit also takes the `named` outputs."""
-
-    named: dict[str, Tensor]
+def frame_shape(observation_space: Any) -> tuple[int, int, int]:
+    if len(observation_space.shape) != 3:
+        raise Refused(
+            f"This model needs frames with a height, a width and channels, and the wrappers give the shape "
+            f"{observation_space.shape}. GrayscaleObservation keeps a channel with `keep_dim: true`."
+        )
+    height, width, channels = observation_space.shape
+    return height, width, channels
 
 
 class ActorCritic(nn.Module):
@@ -41,20 +49,16 @@ class ActorCritic(nn.Module):
         # In 16 bits, logits and values would be too coarse for the small changes of one update.
         with torch.autocast(features.device.type, enabled=False):
             features = features.float()
-            extra = {}
+            outputs = dict(others)
             if past is not None:
-                features, extra["memory"] = self.unroll(features, past)
-            logits = self.policy(features)
-            named = {"features": features, **others}
+                features, outputs["memory"] = self.unroll(features, past)
+            outputs["features"] = features
+            outputs["logits"] = self.policy(features)
             if self.auxiliary_value is not None:  # PPG: only this head's gradient reaches the features
-                extra["aux_values"] = self.auxiliary_value(features).squeeze(-1)
+                outputs["aux_values"] = self.auxiliary_value(features).squeeze(-1)
                 features = features.detach()
-            values = self.value(features).squeeze(-1)
-        if extra:
-            return {"logits": logits, "values": values, **named, **extra}
-        pair = Pair((logits, values))
-        pair.named = named
-        return pair
+            outputs["values"] = self.value(features).squeeze(-1)
+        return outputs
 
     def unroll(self, features: Tensor, past: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The LSTM of Espeholt et al. (2018) over B unrolls of T steps, and its state after them."""

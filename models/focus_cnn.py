@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from models._heads import ActorCritic, Outputs, Past
+from models._heads import ActorCritic, Outputs, Past, frame_shape
 
 REACH = 3  # cells to each side of the focus: 12 pixels in the near maps, and 24 in the far ones
 SHARPNESS = 2.0
@@ -31,7 +31,7 @@ class Model(ActorCritic):
         lstm_use_prev_action_reward: bool = False,
     ) -> None:
         super().__init__()
-        rows, columns, depth = observation_space.shape
+        rows, columns, depth = frame_shape(observation_space)
         self.near = nn.Sequential(
             nn.Conv2d(depth, width, 6, 4, 1), nn.ReLU(True), *_convolution(width, width)
         )

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from models._heads import ActorCritic, Outputs, Past
+from models._heads import ActorCritic, Outputs, Past, frame_shape
 
 
 class Residual(nn.Module):
@@ -39,7 +39,7 @@ class Model(ActorCritic):
         lstm_use_prev_action_reward: bool = False,
     ) -> None:
         super().__init__()
-        height, width, depth = observation_space.shape
+        height, width, depth = frame_shape(observation_space)
         layers: list[nn.Module] = []
         for size in channels:
             layers += [nn.Conv2d(depth, size, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models._heads import ActorCritic, Outputs, Past
+from models._heads import ActorCritic, Outputs, Past, frame_shape
 
 
 class Model(ActorCritic):
@@ -19,7 +19,7 @@ class Model(ActorCritic):
         lstm_use_prev_action_reward: bool = False,
     ) -> None:
         super().__init__()
-        height, width, depth = observation_space.shape
+        height, width, depth = frame_shape(observation_space)
         self.convolutions = nn.Sequential(
             nn.Conv2d(depth, 16, 4, stride=4),
             nn.ReLU(inplace=True),

@@ -7,15 +7,18 @@ not, so the policy's network predicts advantages, and a separate critic learns t
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from agents import ppo
-from procgen_kit import Batch, setting
+from agents import ppg, ppo
+from agents._actor_critic import Terms, summed
+from procgen_kit import Batch, Refused, setting
 
 
 @dataclass
 class Config(ppo.Config):
     num_sgd_iter: int = 1
+    vf_loss_coeff: float = 1.0
     value_epochs: int = setting(9, "The critic's passes over each batch.", ge=1)
     advantage_coeff: float = setting(0.25, "Weight of the squared error of the predicted advantage.", ge=0)
 
@@ -31,9 +34,21 @@ class Config(ppo.Config):
             )
         return found
 
+    def idle_keys(self) -> dict[str, str]:
+        reason = "DAAC's critic has an optimiser of its own, so its loss is weighed against no other"
+        return super().idle_keys() | {"vf_loss_coeff": reason}
+
 
 class Agent(ppo.Agent):
     Config = Config
+
+    def __init_subclass__(cls) -> None:
+        if issubclass(cls, ppg.Agent):
+            raise Refused(
+                "DAAC and PPG cannot be combined: DAAC's value head predicts advantages, and PPG's auxiliary "
+                "phase would train it on values."
+            )
+        super().__init_subclass__()
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -45,28 +60,22 @@ class Agent(ppo.Agent):
         self.policy_optimizer = self.new_optimizer(self.model, self.action_offsets)
         self.critic_optimizer = self.new_optimizer(self.critic)
 
-    def update(self, batch: Batch) -> None:
-        if not self.lag:  # otherwise `steps_with_targets` asks `reevaluate` itself
-            batch |= self.critic_values(batch)
-        steps = self.steps_with_targets(batch)
-        self.fit(steps, self.loss, optimizer=self.policy_optimizer)
-        self.fit(steps, self.critic_loss, self.config.value_epochs, optimizer=self.critic_optimizer)
+    def fit_steps(self, steps: Batch) -> None:
+        super().fit_steps(steps)
+        self.fit(steps, self.critic_loss, self.config.value_epochs, self.augments_loss, self.critic_optimizer)
 
-    def reevaluate(self, batch: Batch, model: nn.Module | None = None) -> Batch:
-        return super().reevaluate(batch, model) | self.critic_values(batch)
+    def current_outputs(self, batch: Batch) -> Batch:
+        critic = self.reevaluate(batch, self.critic)
+        return super().current_outputs(batch) | {key: critic[key] for key in ("values", "last_value")}
 
-    def critic_values(self, batch: Batch) -> Batch:
-        outputs = super().reevaluate(batch, self.critic)
-        return {"values": outputs["values"], "last_value": outputs["last_value"]}
+    @torch.no_grad()
+    def final_values(self, batch: Batch) -> Tensor:
+        return self.forward(batch["final_obs"], self.critic)["values"]
 
-    def loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
-        terms = super().loss(logits, batch["values"], batch)
-        del terms["value_loss"]
+    def value_terms(self, values: Tensor, batch: Batch) -> Terms:
         predicted = values + self.action_offsets(batch["actions"]).squeeze(-1)
-        terms["advantage_loss"] = (predicted - batch["advantages"]) ** 2
-        surrogate = terms["policy_loss"] - self.entropy_coeff * terms["entropy"]
-        return {**terms, "loss": surrogate + self.config.advantage_coeff * terms["advantage_loss"]}
+        error = (predicted - batch["advantages"]) ** 2
+        return {"loss": self.config.advantage_coeff * error, "advantage_loss": error}
 
-    def critic_loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
-        value_loss = self.value_loss(values, batch["targets"], batch)
-        return {"loss": value_loss, "value_loss": value_loss}
+    def critic_loss(self, logits: Tensor, values: Tensor, batch: Batch) -> Terms:
+        return summed(super().value_terms(values, batch), self.previous_action_terms(batch))

@@ -26,7 +26,7 @@ class Config(procgen_kit.Config):
     n_step: int = setting(3, "Rewards before a target bootstraps. Fewer at the end of an unroll.", ge=1)
     target_network_update_freq: int = setting(8192, "Agent steps between copies to the target network.", ge=1)
     epsilon_timesteps: int = setting(250_000, "Game steps over which random actions become rare.", ge=1)
-    final_epsilon: float = setting(0.01, "The share of random actions from then on.", ge=0, le=1)
+    final_epsilon: float = setting(0.01, "The share of random actions after `epsilon_timesteps`.", ge=0, le=1)
 
     def conflicts(self) -> list[tuple[str, str, str]]:
         found = super().conflicts()
@@ -74,6 +74,11 @@ class Agent(procgen_kit.Agent):
             steps = {key: tensor[unroll, t] for key, tensor in held.items()}
             steps["next_obs"] = held["obs"][unroll, (t + config.n_step).clamp(max=length)]
             self.fit(steps, self.loss, epochs=1, after_step=self.age_target)
+
+    @torch.no_grad()
+    def final_values(self, batch: Batch) -> Tensor:
+        outputs = self.forward(batch["final_obs"], self.target)
+        return outputs["values"] + outputs["logits"].amax(-1) - outputs["logits"].mean(-1)
 
     def age_target(self) -> None:
         """Each optimiser step stands for its share of the steps that were played."""

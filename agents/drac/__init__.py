@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from agents import ppo
+from agents._actor_critic import Terms, summed
 from procgen_kit import Batch, setting
 
 
@@ -18,20 +19,20 @@ class Config(ppo.Config):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not (self.augment.translate or self.augment.cutout):
             self.augment.translate = 12  # the authors' random crop
 
 
 class Agent(ppo.Agent):
     Config = Config
+    augments_loss = False
 
-    def update(self, batch: Batch) -> None:
-        self.fit(self.steps_with_targets(batch), self.loss, augmented=False)
+    def loss(self, logits: Tensor, values: Tensor, batch: Batch) -> Terms:
+        return summed(super().loss(logits, values, batch), self.augmentation_terms(logits, values, batch))
 
-    def loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
-        terms = super().loss(logits, values, batch)
+    def augmentation_terms(self, logits: Tensor, values: Tensor, batch: Batch) -> Terms:
         changed = self.forward({**batch, "obs": self.augmented(batch["obs"])})
-        terms["aug_kl"] = self.kl_divergence(logits.detach(), changed["logits"])
-        terms["aug_value_loss"] = 0.5 * (values.detach() - changed["values"]) ** 2
-        terms["loss"] = terms["loss"] + self.config.aug_coeff * (terms["aug_kl"] + terms["aug_value_loss"])
-        return terms
+        kl = self.kl_divergence(logits.detach(), changed["logits"])
+        value_loss = 0.5 * (values.detach() - changed["values"]) ** 2
+        return {"loss": self.config.aug_coeff * (kl + value_loss), "aug_kl": kl, "aug_value_loss": value_loss}

@@ -17,7 +17,9 @@ from procgen_kit import Batch, setting
 @dataclass
 class Config(ppo.Config):
     replay_temperature: float = setting(0.1, "A level's weight is 1 / rank, to the power of 1 / this.", gt=0)
-    staleness_coeff: float = setting(0.1, "The share of replays that goes by staleness.", ge=0, le=1)
+    staleness_coeff: float = setting(
+        0.1, "The share of replays that go to the levels that were played longest ago.", ge=0, le=1
+    )
 
 
 class Agent(ppo.Agent):
@@ -30,13 +32,12 @@ class Agent(ppo.Agent):
         self.state["scores"] = torch.zeros(count, device=self.device)
         self.state["ages"] = torch.full((count,), -1.0, device=self.device)  # in updates; -1 until played
 
-    def update(self, batch: Batch) -> None:
-        steps = self.steps_with_targets(batch)
-        levels = batch["levels"].flatten() - self.config.env_config["start_level"]
+    def fit_steps(self, steps: Batch) -> None:
+        levels = steps["levels"].flatten() - self.config.env_config["start_level"]
         self.note_scores(levels, (steps["targets"] - steps["values"]).abs().flatten())
         self.level_weights = self.next_level_weights()
         self.log_metric("levels_seen", (self.state["ages"] >= 0).sum())
-        self.fit(steps, self.loss)
+        super().fit_steps(steps)
 
     def note_scores(self, levels: Tensor, errors: Tensor) -> None:
         scores = self.state["scores"]

@@ -16,7 +16,9 @@ class Config(_actor_critic.Config):
     num_sgd_iter: int = 3
     max_policy_lag: int = 0
     gamma: float = 0.999
-    clip_param: float = setting(0.2, "The surrogate is clipped to 1 ± this.", gt=0)
+    normalize_rewards: bool = True
+    normalize_rewards_gamma: float | None = 0.99
+    clip_param: float = 0.2
     vf_clip_param: float | None = setting(
         0.2, "A value gains nothing by moving further than this in one update.", gt=0
     )
@@ -24,25 +26,6 @@ class Config(_actor_critic.Config):
 
 class Agent(_actor_critic.ActorCritic):
     Config = Config
-
-    def update(self, batch: Batch) -> None:
-        self.fit(self.steps_with_targets(batch), self.loss)
-
-    def loss(self, logits: Tensor, values: Tensor, batch: Batch) -> dict[str, Tensor]:
-        log_ratio = self.log_prob(logits, batch["actions"]) - batch["log_probs"]
-        ratio = log_ratio.exp()
-        clip = self.config.clip_param
-        policy_loss = losses.clipped_surrogate(ratio, batch["advantages"], clip)
-        value_loss = self.value_loss(values, batch["targets"], batch)
-        entropy = self.entropy(logits)
-        return {
-            "loss": policy_loss + self.config.vf_loss_coeff * value_loss - self.entropy_coeff * entropy,
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
-            "entropy": entropy,
-            "approx_kl": losses.approx_kl(log_ratio.detach()),
-            "clip_fraction": ((ratio - 1).abs() > clip).float(),
-        }
 
     def value_loss(self, values: Tensor, targets: Tensor, batch: Batch) -> Tensor:
         limit = self.config.vf_clip_param

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,8 +19,10 @@ Spaces = tuple[Any, Any]  # of one env's observations and actions
 PAST = ("memory", "starts", "prev_actions", "prev_rewards")  # what a recurrent model gets beside frames
 
 
-def build_model(config: ModelConfig, spaces: Spaces, device: torch.device) -> nn.Module:
-    return place(import_target(model_target(config.custom_model))(*spaces, **config.arguments), device)
+def build_model(
+    config: ModelConfig, spaces: Spaces, device: torch.device, load: Callable[[str], Any] = import_target
+) -> nn.Module:
+    return place(load(model_target(config.custom_model))(*spaces, **config.arguments), device)
 
 
 def place(module: nn.Module, device: torch.device) -> nn.Module:
@@ -45,7 +47,20 @@ def call(model: Any, inputs: Batch) -> Batch:
     is_pair = isinstance(outputs, tuple | list) and len(outputs) == 2
     if not is_pair:
         return {"no pair and no dict": outputs}
-    return {"logits": outputs[0], "values": outputs[1], **getattr(outputs, "named", {})}
+    return {"logits": outputs[0], "values": outputs[1]}
+
+
+def freeze_statistics(layer: nn.Module) -> None:
+    """Keeps a layer, such as a batch norm, in evaluation mode also while its model trains."""
+    vars(layer)["_is_frozen"] = True
+
+
+def set_mode(model: nn.Module, training: bool) -> nn.Module:
+    model.train(training)
+    for layer in model.modules():
+        if vars(layer).get("_is_frozen"):
+            layer.training = False
+    return model
 
 
 def no_past(count: int, size: int, device: torch.device) -> Batch:
@@ -88,7 +103,7 @@ def check_outputs(model: nn.Module, inputs: Batch, num_actions: int) -> int:
 def is_pure(model: nn.Module, inputs: Batch) -> bool:
     """Whether a training pass leaves the buffers and the random state as they were."""
     try:
-        trial = copy.deepcopy(model).train()
+        trial = set_mode(copy.deepcopy(model), training=True)
     except (TypeError, RuntimeError):  # it holds a lock or a graph, so lanes could not copy it
         return False
     before = [torch.get_rng_state(), *model.buffers()]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from procgen_kit.learning.joining import Reach, joined, reach_of
+from procgen_kit.learning.joining import Dependencies, dependencies_of, joined
 from procgen_kit.learning.tensors import Batch
 from procgen_kit.learning.tracing import Bindings, Trace
 
@@ -31,7 +31,7 @@ class _Entry:
     bindings: Bindings
     calls: int = 0
     trace: Trace | None = None
-    reach: Reach = field(default_factory=dict)
+    dependencies: Dependencies = field(default_factory=dict)
     captured: "_Captured | None" = None
     refused: bool = False
 
@@ -95,8 +95,8 @@ class Graphs:
         try:
             with Trace(inputs) as trace:
                 outputs = function(inputs)
-                entry.reach = reach_of(outputs)
-                _gradients(outputs, _ones(outputs, entry.reach), learnt, retain_graph=True)
+                entry.dependencies = dependencies_of(outputs)
+                _gradients(outputs, _ones(outputs, entry.dependencies), learnt, retain_graph=True)
         finally:
             self.local.tracing = False
         self._refuse(
@@ -113,7 +113,7 @@ class Graphs:
             return f"it is called with more than {MAX_GRAPHS} shapes"
         assert entry.trace
         try:
-            captured = _Captured(self, function, inputs, learnt, entry.reach)
+            captured = _Captured(self, function, inputs, learnt, entry.dependencies)
             cause = entry.bindings.change()
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
@@ -141,16 +141,21 @@ class _Captured:
     """One graph for a function, and one for its gradients if it has any."""
 
     def __init__(
-        self, graphs: Graphs, function: Function, inputs: Batch, learnt: Sequence[Tensor], reach: Reach
+        self,
+        graphs: Graphs,
+        function: Function,
+        inputs: Batch,
+        learnt: Sequence[Tensor],
+        dependencies: Dependencies,
     ) -> None:
         self.lock = graphs.lock
         self.learnt = learnt
-        self.reach = reach
+        self.dependencies = dependencies
         self.inputs = {name: tensor.clone() for name, tensor in inputs.items()}
         self.forward, outputs = graphs.record(lambda: function(self.inputs))
         self.outputs = {name: each.detach() for name, each in outputs.items()}
-        self.given = _ones(outputs, reach)
-        if reach:
+        self.given = _ones(outputs, dependencies)
+        if dependencies:
             self.backward, self.gradients = graphs.record(
                 lambda: _gradients(outputs, self.given, learnt), self.forward
             )
@@ -160,8 +165,10 @@ class _Captured:
             self.inputs[name].copy_(tensor)
         with self.lock:
             self.forward.replay()
-        outputs = {name: each if name in self.reach else each.clone() for name, each in self.outputs.items()}
-        return joined(outputs, self.reach, self.learnt, self._differentiate)
+        outputs = {
+            name: each if name in self.dependencies else each.clone() for name, each in self.outputs.items()
+        }
+        return joined(outputs, self.dependencies, self.learnt, self._differentiate)
 
     def agrees_with(self, function: Function, outer: list[Any]) -> bool:
         """Runs both from the same `outer` memory, such as the weights, and leaves that as it was."""
@@ -169,14 +176,12 @@ class _Captured:
         results = []
         for run in (function, self):
             outputs = run(self.inputs)
-            found = [*outputs.values(), *_gradients(outputs, _ones(outputs, self.reach), self.learnt)]
-            results.append(
-                [
-                    each.detach().to(torch.float32, copy=True).nan_to_num(0, 0, 0)
-                    for each in found
-                    if each is not None
-                ]
-            )
+            gradients = _gradients(outputs, _ones(outputs, self.dependencies), self.learnt)
+            found = [_comparable([each]) for each in outputs.values()]
+            # As one vector: a gradient that should be 0, as of a bias before a softmax, is only noise.
+            if gradients := [each for each in gradients if each is not None]:
+                found.append(_comparable(gradients))
+            results.append(found)
             for memory, content in zip(outer, before, strict=True):
                 memory.copy_(content)
         return all((a - b).norm() <= TOLERANCE * a.norm() + 1e-6 for a, b in zip(*results, strict=True))
@@ -189,8 +194,12 @@ class _Captured:
         return [each if each is None else each.detach() for each in self.gradients]
 
 
-def _ones(outputs: Batch, reach: Reach) -> Batch:
-    return {name: torch.ones_like(outputs[name]) for name in reach}
+def _comparable(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([each.detach().float().flatten() for each in tensors]).nan_to_num(0, 0, 0)
+
+
+def _ones(outputs: Batch, dependencies: Dependencies) -> Batch:
+    return {name: torch.ones_like(outputs[name]) for name in dependencies}
 
 
 def _gradients(

@@ -13,11 +13,11 @@ from torch import Tensor
 from procgen_kit.learning.contract import autograd_nodes
 from procgen_kit.learning.tensors import Batch
 
-Reach = dict[str, set[Any]]  # for each output that has a gradient, the weights that it depends on
+Dependencies = dict[str, set[Any]]  # for each output that has a gradient, the weights that it depends on
 Backward = Callable[[Batch], Sequence[Tensor | None]]  # from the used outputs' gradients to the weights'
 
 
-def reach_of(outputs: Batch) -> Reach:
+def dependencies_of(outputs: Batch) -> Dependencies:
     """From the outputs of an eager pass."""
     return {
         name: {getattr(node, "variable", None) for node in autograd_nodes([output])}
@@ -26,22 +26,24 @@ def reach_of(outputs: Batch) -> Reach:
     }
 
 
-def joined(outputs: Batch, reach: Reach, parameters: Sequence[Tensor], backward: Backward) -> Batch:
-    live = _Join.apply((outputs, reach, parameters, backward), *parameters) if reach else ()
-    return outputs | dict(zip(reach, live, strict=True))
+def joined(
+    outputs: Batch, dependencies: Dependencies, parameters: Sequence[Tensor], backward: Backward
+) -> Batch:
+    live = _Join.apply((outputs, dependencies, parameters, backward), *parameters) if dependencies else ()
+    return outputs | dict(zip(dependencies, live, strict=True))
 
 
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: tuple[Any, ...], *parameters: Tensor) -> tuple[Tensor, ...]:
-        outputs, reach, *_ = ctx.parts = parts
+        outputs, dependencies, *_ = ctx.parts = parts
         ctx.set_materialize_grads(False)
-        return tuple(outputs[name].detach().clone() for name in reach)
+        return tuple(outputs[name].detach().clone() for name in dependencies)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        _, reach, parameters, backward = ctx.parts
-        used = {name: each for name, each in zip(reach, gradients, strict=True) if each is not None}
-        reached = set().union(*(reach[name] for name in used))
+        _, dependencies, parameters, backward = ctx.parts
+        used = {name: each for name, each in zip(dependencies, gradients, strict=True) if each is not None}
+        reached = set().union(*(dependencies[name] for name in used))
         pairs = zip(parameters, backward(used), strict=True)
         return None, *(gradient if parameter in reached else None for parameter, gradient in pairs)

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from procgen_kit.learning import contract
 from procgen_kit.learning.graphs import Graphs
-from procgen_kit.learning.joining import Reach, joined, reach_of
+from procgen_kit.learning.joining import Dependencies, dependencies_of, joined
 from procgen_kit.learning.onednn import OneDnnLayout, Prepared
 from procgen_kit.learning.tensors import CPU, Batch, to_device, to_tensor, use_threads
-from procgen_kit.system.threads import Pulse, Threads
+from procgen_kit.system.threads import Threads, Watchdog
 
 log = logging.getLogger(__name__)
 Weights = dict[str, np.ndarray]
@@ -41,16 +41,18 @@ class Compute:
     precision: str = "float32"
     compiled: bool = False
     graphs: Graphs = field(default_factory=Graphs)
-    pulse: Pulse = field(default_factory=Pulse)
+    watchdog: Watchdog = field(default_factory=Watchdog)
     chunk_size: int | None = None
     learners: int = 1  # processes that share each batch, and average their gradients
-    lanes: Threads = field(default_factory=lambda: Threads(0, Pulse()))
+    lanes: Threads = field(default_factory=lambda: Threads(0, Watchdog()))
     onednn: bool = False  # a CPU may keep feature maps in oneDNN's layout
-    may_widen: bool = False  # a model that fails in 16 bits may run in float32
-    widened: bool = False  # one does, and the user has been told
+    float32_fallback: bool = False  # a model that fails in 16 bits may run in float32
+    has_fallen_back: bool = False  # one does, and the user has been told
 
 
-class _Way(NamedTuple):
+class _Backend(NamedTuple):
+    """One way to run a model."""
+
     precision: str
     onednn: bool
 
@@ -65,21 +67,22 @@ class Network:
         self.memory_size = contract.memory_size(model)
         self._compiled: Any = torch.compile(model, dynamic=False) if compute.compiled else None
         self._layers = list(model.modules())
-        self._reach: Reach | None = None
+        self._dependencies: Dependencies | None = None
         self._lane = threading.local()
         self._prepared: Prepared | None = None
-        precisions = dict.fromkeys([compute.precision, *["float32"] * compute.may_widen])
+        precisions = [compute.precision]
+        if compute.float32_fallback and compute.precision != "float32":
+            precisions.append("float32")
         layouts = [True, False] if compute.onednn and not compute.compiled else [False]
-        self._ways = [
-            _Way(precision, layout) for precision in precisions for layout in layouts
-        ]  # the fastest first
-        if len(self._ways) > 1:
+        # The fastest comes first.
+        self._backends = [_Backend(precision, layout) for precision in precisions for layout in layouts]
+        if len(self._backends) > 1:
             with suppress(Exception):  # a fault of the model's own shows in its first real pass
                 self._first_that_works(self._rehearse)
 
     @property
     def precision(self) -> str:
-        return self._ways[0].precision
+        return self._backends[0].precision
 
     @classmethod
     def checked(
@@ -96,7 +99,7 @@ class Network:
         compute.chunk_size = compute.chunk_size or (cached if on_cpu else GPU_CHUNK_SIZE)
         if threads:
             splits = on_cpu and not compute.compiled and threads > 1 and contract.is_pure(model, inputs)
-            compute.lanes = Threads(threads * splits, compute.pulse, partial(use_threads, 1))
+            compute.lanes = Threads(threads if splits else 0, compute.watchdog, partial(use_threads, 1))
             use_threads(1 if splits else threads)
         return cls(model, spaces, compute)
 
@@ -105,18 +108,19 @@ class Network:
         return data["obs"].shape[: data["obs"].dim() - len(self.spaces[0].shape)]
 
     def chunks(self, data: Batch, least_frames: int = 1) -> list[slice]:
-        """Cuts rows into chunks of at most `chunk_size` frames, enough of them for every lane."""
+        """Cuts rows into even chunks of at most `chunk_size` frames, and as many for each lane."""
         steps = self.steps(data)
         lanes = max(1, min(self.compute.lanes.width, steps.numel() // least_frames))
         most = (self.compute.chunk_size or steps.numel()) // steps[1:].numel()
-        size = max(1, min(most, math.ceil(steps[0] / lanes)))
+        turns = max(1, math.ceil(steps[0] / lanes / max(1, most)))
+        size = max(1, math.ceil(steps[0] / lanes / turns))
         return [slice(start, start + size) for start in range(0, steps[0], size)]
 
     def __call__(self, data: Batch, training: bool = False, graphed: bool = False) -> Batch:
         """One pass, with gradients if it is `training`. Its outputs have the shape of the rows."""
         steps = self.steps(data)
         compute = self.compute
-        compute.pulse.beat()
+        compute.watchdog.beat()
         inputs = {"obs": data["obs"].flatten(0, len(steps) - 1)}
         if self.memory_size is not None:
             if missing := [key for key in contract.PAST if key not in data]:
@@ -180,53 +184,53 @@ class Network:
     def _pass(self, inputs: Batch, training: bool) -> Batch:
         model = self.model_of_this_thread()
         if model.training != training:
-            model.train(training)
+            contract.set_mode(model, training)
         with torch.set_grad_enabled(training):
             compiles = training and self._compiled is not None and not inputs["obs"].requires_grad
             call = self._call_compiled if compiles else partial(contract.call, model)
-            outputs = self._first_that_works(lambda way: self._call(call, inputs, way)[0])
+            outputs = self._first_that_works(lambda backend: self._call(call, inputs, backend)[0])
         if "values" not in outputs:
             outputs["values"] = outputs["logits"].new_zeros(len(outputs["logits"]))
         return outputs if training else {k: v.detach() if v.requires_grad else v for k, v in outputs.items()}
 
     def _call(
-        self, call: Callable[[Batch], Batch], inputs: Batch, way: _Way
+        self, call: Callable[[Batch], Batch], inputs: Batch, backend: _Backend
     ) -> tuple[Batch, OneDnnLayout | None]:
-        if way.onednn and any(layer._forward_hooks or layer._forward_pre_hooks for layer in self._layers):
+        if backend.onednn and any(layer._forward_hooks or layer._forward_pre_hooks for layer in self._layers):
             raise RuntimeError("a hook might keep a tensor that nothing else can read")
-        mixed = way.precision != "float32"
-        layout = OneDnnLayout(self._prepared) if way.onednn else None
-        dtype = getattr(torch, way.precision) if mixed else None
+        mixed = backend.precision != "float32"
+        layout = OneDnnLayout(self._prepared) if backend.onednn else None
+        dtype = getattr(torch, backend.precision) if mixed else None
         # Autocast's cache of cast weights would go stale in a graph.
         with torch.autocast(self.compute.device.type, dtype, mixed, False), layout or nullcontext():
             outputs = call(inputs)
         outputs = layout.finish(outputs) if layout else outputs
         return {k: v.float() if v.is_floating_point() else v for k, v in outputs.items()}, layout
 
-    def _first_that_works(self, work: Callable[[_Way], Any]) -> Any:
+    def _first_that_works(self, work: Callable[[_Backend], Any]) -> Any:
         """Gives up a faster way to run the model only if a slower one succeeds where it failed."""
-        ways = self._ways
+        backends = self._backends
         cause = ""
-        for index, way in enumerate(ways):
+        for index, backend in enumerate(backends):
             try:
-                result = work(way)
+                result = work(backend)
             except Exception as error:
-                if way == ways[-1]:
+                if backend == backends[-1]:
                     raise
-                cause = cause if way.onednn else str(error).strip().partition("\n")[0]
+                cause = cause if backend.onednn else str(error).strip().partition("\n")[0]
                 continue
-            if way.precision != self.precision and not self.compute.widened:
-                self.compute.widened = True
+            if backend.precision != self.precision and not self.compute.has_fallen_back:
+                self.compute.has_fallen_back = True
                 log.info("The model cannot run in %s, so it runs in float32: %s", self.precision, cause)
             if index:
-                self._ways = ways[index:]
+                self._backends = backends[index:]
             return result
 
-    def _rehearse(self, way: _Way) -> None:
+    def _rehearse(self, backend: _Backend) -> None:
         """Forward and backward, in the mode that changes no statistic."""
         inputs = contract.example_inputs(self.model, self.spaces, self.compute.device)
         with torch.enable_grad():
-            outputs, layout = self._call(partial(contract.call, self.model.eval()), inputs, way)
+            outputs, layout = self._call(partial(contract.call, self.model.eval()), inputs, backend)
             if live := [output.sum() for output in outputs.values() if output.requires_grad]:
                 torch.autograd.grad(live, self._learnt(), allow_unused=True)
         kept = [
@@ -239,8 +243,8 @@ class Network:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def _call_compiled(self, inputs: Batch) -> Batch:
-        if self._reach is None or self.compute.graphs.tracing:
-            self._reach = reach_of(outputs := contract.call(self.model, inputs))
+        if self._dependencies is None or self.compute.graphs.tracing:
+            self._dependencies = dependencies_of(outputs := contract.call(self.model, inputs))
             return outputs
         from torch._functorch import config
 
@@ -260,7 +264,7 @@ class Network:
                 [outputs[name] for name in used], learnt, list(used.values()), allow_unused=True
             )
 
-        return joined(outputs, self._reach, learnt, backward)
+        return joined(outputs, self._dependencies, learnt, backward)
 
     def model_of_this_thread(self) -> nn.Module:
         """A lane has its own copy of the module objects, and all share the parameters."""

@@ -1,7 +1,8 @@
 """Finds what an agent keeps in its attributes, and turns that into tensors for a checkpoint and back."""
 
-import json
 import logging
+import random
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -10,21 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from procgen_kit.learning.encoding import LAYOUT, decode, encode
 from procgen_kit.learning.optimizer import Optimizer
 from procgen_kit.learning.tensors import Batch
 from procgen_kit.system.errors import Failed
 
 log = logging.getLogger(__name__)
-_KITS_OWN = {"config", "model", "scored_model", "state", "level_weights", "entropy_coeff", "lag", "_learner"}
-_LAYOUT = "json"  # the entry that holds all of a `state_dict` but its tensors
+_KITS_OWN = {"config", "model", "scored_model", "state", "level_weights", "entropy_coeff", "lag", "progress"}
+_GENERATORS = (np.random.Generator, torch.Generator, random.Random)
 
 
 def owned_by(agent: Any) -> dict[str, Any]:
     """Parameters and all that has a `state_dict`, also within lists and dicts, apart from the kit's own."""
     return {
         name: value
-        for name, value in _attributes(agent)
-        if (isinstance(value, nn.Parameter) or hasattr(value, "load_state_dict"))
+        for name, value in _nested_attributes(agent)
+        if _has_own_state(value)
         and not isinstance(value, Optimizer)
         and value is not agent.model
         and value is not agent.scored_model
@@ -36,40 +38,26 @@ def tensors_of(name: str, owned: Any) -> Batch:
         return {"value": owned.detach()}
     if isinstance(owned, nn.Module):
         return owned.state_dict()
-    tensors: Batch = {}
+    return encoded_state(owned.state_dict(), f"the agent's `{name}`")
 
-    def encoded(value: Any) -> Any:
-        if isinstance(value, Tensor | np.ndarray):
-            tensors[key := str(len(tensors))] = torch.as_tensor(value)
-            return {"tensor" if isinstance(value, Tensor) else "array": key}
-        if isinstance(value, dict):
-            return {"dict": [encoded(list(item)) for item in value.items()]}
-        if isinstance(value, list | tuple | deque):
-            return {"tuple" if isinstance(value, tuple) else "list": list(map(encoded, value))}
-        if isinstance(value, np.generic | str | int | float | None):
-            return value.item() if isinstance(value, np.generic) else value
+
+def encoded_state(state: Any, owner: str) -> Batch:
+    try:
+        return encode(state)
+    except TypeError as error:
         raise Failed(
-            f"The state_dict() of the agent's `{name}` holds a {type(value).__name__}, which no checkpoint "
-            "can. Return tensors, arrays, numbers and text, in lists and dicts."
-        )
-
-    layout = json.dumps(encoded(owned.state_dict()))
-    return {**tensors, _LAYOUT: torch.frombuffer(bytearray(layout.encode()), dtype=torch.uint8)}
+            f"The state_dict() of {owner} holds a {error}, which no checkpoint can. "
+            "Return tensors, arrays, numbers and text, in lists and dicts."
+        ) from None
 
 
 def restore(owned: Any, saved: Batch) -> None:
-    def decoded(node: dict[str, Any]) -> Any:
-        ((kind, content),) = node.items()
-        if kind in ("tensor", "array"):
-            return saved[content].clone() if kind == "tensor" else saved[content].numpy().copy()
-        return {"dict": dict, "list": list, "tuple": tuple}[kind](content)
-
     if isinstance(owned, Tensor):
         owned.detach().copy_(saved["value"])
     elif isinstance(owned, nn.Module):
         owned.load_state_dict(saved)
-    elif _LAYOUT in saved:
-        owned.load_state_dict(json.loads(bytes(saved[_LAYOUT].tolist()), object_hook=decoded))
+    elif LAYOUT in saved:
+        owned.load_state_dict(decode(saved))
     else:  # one of torch's optimisers, as releases up to 1.1 stored it
         entries: dict[int, Batch] = {}
         for key, tensor in saved.items():
@@ -78,54 +66,113 @@ def restore(owned: Any, saved: Batch) -> None:
         owned.load_state_dict({**owned.state_dict(), "state": entries})
     if isinstance(owned, torch.optim.Optimizer):  # fused kernels need each state in its weight's layout
         for weight, entry in owned.state.items():
-            alike = {
-                k: v
-                for k, v in entry.items()
-                if isinstance(v, Tensor) and v.dim() and v.shape == weight.shape
-            }
-            entry.update({key: torch.empty_like(weight).copy_(tensor) for key, tensor in alike.items()})
+            for key, value in entry.items():
+                if isinstance(value, Tensor) and value.dim() and value.shape == weight.shape:
+                    entry[key] = torch.empty_like(weight).copy_(value)
 
 
-class ForgottenAttributes:
-    """Warns once of each plain attribute that changes, and that a resumed run would start again."""
+class PlainAttributes:
+    """An agent's numbers, text, tensors, arrays and random generators, and containers of them.
+
+    Only those are saved that differ from what `__init__` made, so an edit to a constant reaches a resumed
+    run.
+    """
 
     def __init__(self, agent: Any) -> None:
         self.agent = agent
-        self.told = set[str]()
-        self.first = self._marks()
+        self.initial = {name: _digest(value) for name, value in self._values().items()}
+        self.warned: set[str] = set()
 
-    def check(self) -> None:
-        changed = {name for name, mark in self._marks().items() if mark != self.first.get(name)} - self.told
-        for name in sorted(changed):
-            log.warning(
-                "The agent's attribute `%s` changes, and no checkpoint holds it, so a resumed run starts it "
-                "again. Keep it as a tensor in self.state, or begin its name with _ if it may be lost.",
-                name,
-            )
-        self.told |= changed
-
-    def _marks(self) -> dict[str, list[Any]]:
-        marks: dict[str, list[Any]] = {}
-        for path, value in _attributes(self.agent):
-            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-                value = (value.data_ptr(), value._version)
-            elif isinstance(value, np.ndarray):
-                value = value.flat[:: 1 + value.size // 1000].tobytes()
-            elif not isinstance(value, np.generic | str | int | float):
+    def tensors(self) -> Batch:
+        changed = {}
+        for name, value in self._values().items():
+            if _digest(value) == self.initial.get(name):
                 continue
-            if not path.startswith("_"):
-                marks.setdefault(path.partition(".")[0], []).append(repr(value))
-        return marks
+            if _encoded(value) is not None:
+                changed[name] = value
+            elif name not in self.warned:
+                self.warned.add(name)
+                log.warning(
+                    "The agent's attribute `%s` changes, and no checkpoint can hold a %s like it, so a "
+                    "resumed run starts it again. Give it a state_dict() and a load_state_dict(), or begin "
+                    "its name with _ if it may be lost.",
+                    name,
+                    type(value).__name__,
+                )
+        return encode(changed) if changed else {}
+
+    def restore(self, saved: Batch, device: torch.device) -> None:
+        for name, value in (decode(saved, device) if saved else {}).items():
+            made = vars(self.agent).get(name)
+            if isinstance(made, _GENERATORS):
+                _set_generator_state(made, value)
+            elif isinstance(made, Tensor) and isinstance(value, Tensor) and _alike(made, value):
+                made.detach().copy_(value)  # an optimiser or another attribute may refer to it
+            elif isinstance(made, dict) and isinstance(value, dict):
+                made.clear()  # it keeps its class, which may be a Counter or a defaultdict
+                made.update(value)
+            else:
+                setattr(self.agent, name, value)
+
+    def _values(self) -> dict[str, Any]:
+        holders = {
+            path.partition(".")[0] for path, each in _nested_attributes(self.agent) if _has_own_state(each)
+        }
+        return {
+            name: _generator_state(value) if isinstance(value, _GENERATORS) else value
+            for name, value in vars(self.agent).items()
+            if name not in _KITS_OWN | holders and not name.startswith("_")
+        }
 
 
-def _attributes(agent: Any) -> Iterator[tuple[str, Any]]:
+def _has_own_state(value: Any) -> bool:
+    return isinstance(value, nn.Parameter) or hasattr(value, "load_state_dict")
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and first.dtype == second.dtype
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state() if isinstance(generator, torch.Generator) else generator.getstate()
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def _encoded(value: Any) -> Batch | None:
+    try:
+        return encode(value, exactly=True)
+    except (TypeError, RecursionError):
+        return None
+
+
+def _digest(value: Any) -> list[int]:
+    """Changes when the value does. Of one that cannot be saved, it covers its length and its plain fields."""
+    tensors = _encoded(value)
+    if tensors is None:
+        fields = [each for each in getattr(value, "__dict__", {}).values() if _encoded(each) is not None]
+        tensors = encode([fields, len(value) if isinstance(value, dict | list | set | deque) else 0])
+    return [
+        zlib.crc32(each.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        for each in tensors.values()
+    ]
+
+
+def _nested_attributes(agent: Any) -> Iterator[tuple[str, Any]]:
     todo = deque((name, value) for name, value in vars(agent).items() if name not in _KITS_OWN)
     while todo:
         name, value = todo.popleft()
-        if isinstance(value, dict | list | tuple | deque) and not hasattr(value, "load_state_dict"):
-            yield name, len(value)
-            if len(value) <= 100 and name.count(".") < 3:  # a larger one is data, and too slow to search
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                todo.extend((f"{name}.{key}", item) for key, item in items)
-        else:
+        if not isinstance(value, dict | list | tuple | deque) or hasattr(value, "load_state_dict"):
             yield name, value
+        elif len(value) <= 100 and name.count(".") < 3:  # a larger one is data, and too slow to search
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            todo.extend((f"{name}.{key}", item) for key, item in items)

@@ -1,7 +1,8 @@
 """What an agent may call and keep."""
 
 import copy
-from collections import Counter
+from collections import Counter, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -64,13 +65,13 @@ def test_fit_takes_no_epochs_a_rate_and_a_hook_and_returns_its_terms():
     mine = learner(ppo.Agent, sgd_minibatch_size=8, lr=0.5)
     agent, before, seen = mine.agent, weights_of(mine), []
     steps = agent.steps_with_targets(random_batch())
-    assert (agent.fit(steps, agent.loss, epochs=0), mine.steps) == ({}, 0)
-    terms = agent.fit(steps, agent.loss, epochs=2, lr=0, after_step=lambda: seen.append(mine.steps))
+    assert (agent.fit(steps, agent.loss, epochs=0), mine.fitter.steps) == ({}, 0)
+    terms = agent.fit(steps, agent.loss, epochs=2, lr=0, after_step=lambda: seen.append(mine.fitter.steps))
     torch.testing.assert_close(weights_of(mine), before, atol=0, rtol=0)
-    logged = mine.read_metrics()
+    logged = mine.fitter.metrics.read()
     assert (seen, logged["lr"], logged["loss"]) == ([1, 2, 3, 4, 5, 6], 0, terms["loss"].item())
     agent.fit(steps, agent.loss, epochs=1)
-    assert mine.read_metrics()["lr"] == 0.5
+    assert mine.fitter.metrics.read()["lr"] == 0.5
 
 
 def test_terms_of_two_losses_are_logged_apart_and_each_is_checked():
@@ -155,31 +156,44 @@ def test_whatever_has_a_state_dict_is_saved_and_the_real_rate_is_logged(caplog):
     assert caplog.text == ""
 
 
-def test_an_attribute_that_a_resume_would_lose_is_named_once(caplog):
-    class Forgetful(impala.Agent):
+def test_plain_attributes_resume_and_one_that_cannot_is_named_once(caplog):
+    class Counting(impala.Agent):
+        constant = 5
+
         def __init__(self, *args):
             super().__init__(*args)
-            self.count, self.mean, self.fixed, self._scratch, self.history = 0, torch.zeros(()), 5, 0, []
+            self.count, self.mean, self.fixed, self._scratch = 0, torch.zeros(()), self.constant, 0
+            self.history, self.visits = deque(maxlen=2), Counter()
+            self.rng, self.tally = np.random.default_rng(0), SimpleNamespace(total=0)
 
         def update(self, batch):
             self.count, self._scratch = self.count + 1, self._scratch + 1
             self.mean += 1
-            self.history.append(0)
+            self.history.append(self.rng.random())
+            self.visits[1, "a"] += 1
+            self.tally.total += 1
 
-    forgetful = learner(Forgetful)
+    first = learner(Counting)
     for _ in range(3):
-        forgetful.learn(random_batch(), 0, 0)
-    assert [record.args[0] for record in caplog.records] == ["count", "history", "mean"]
+        first.learn(random_batch(), 0, 0)
+        saved = copy.deepcopy(first.state_dict())
+    assert [record.args[0] for record in caplog.records] == ["tally"]
+    Counting.constant = 6
+    second = learner(Counting)
+    second.load_state_dict(saved)
+    for each in (first, second):
+        each.learn(random_batch(), 0, 0)
+    resumed = second.agent
+    assert (resumed.count, resumed.mean, resumed.visits, resumed.visits["new"]) == (4, 4, {(1, "a"): 4}, 0)
+    assert (resumed.history, resumed.fixed, resumed._scratch) == (first.agent.history, 6, 1)
 
 
 @pytest.mark.parametrize("module", [focus_cnn, impala_cnn, small_cnn])
-def test_a_shipped_model_gives_features_and_still_unpacks_as_a_pair(module):
+def test_a_shipped_model_gives_named_outputs(module):
     frames = torch.zeros(2, 64, 64, 3, dtype=torch.uint8)
     model = module.Model(frames[0], network().spaces[1], hidden=32)
-    logits, _ = model(frames)
-    named = learner(impala.Agent, network(model=model, frame=(64, 64, 3))).agent.forward(frames)
-    torch.testing.assert_close(model.policy(named["features"]), logits)
-    model(frames.float().requires_grad_())[0].sum().backward()
+    outputs = model(frames)
+    torch.testing.assert_close(model.policy(outputs["features"]), outputs["logits"])
 
 
 @pytest.mark.parametrize(("period", "copies"), [(30, 8), (8, 30), (48, 5)])
@@ -188,7 +202,9 @@ def test_dqns_target_period_is_not_rounded_to_batches(period, copies):
         learner(dqn.Agent, target_network_update_freq=period, num_sgd_iter=1, sgd_minibatch_size=8),
         [],
     )
-    value_based.agent.target.register_load_state_dict_post_hook(lambda *_: made.append(value_based.steps))
+    value_based.agent.target.register_load_state_dict_post_hook(
+        lambda *_: made.append(value_based.fitter.steps)
+    )
     for _ in range(10):
         value_based.learn(random_batch(), 0, 0)
     assert len(made) == copies

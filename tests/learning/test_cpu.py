@@ -55,7 +55,7 @@ def test_onednns_layout_changes_no_result_and_is_used_where_it_pays(make, is_use
     for each in (plain, fast) * 2:
         each.learn(random_batch(), 0, 0)
     torch.testing.assert_close(weights_of(fast), weights_of(plain), atol=2e-5, rtol=0)
-    assert fast.network._ways[0].onednn == is_used
+    assert fast.network._backends[0].onednn == is_used
 
 
 def test_a_hook_gets_ordinary_tensors():
@@ -122,12 +122,14 @@ def test_a_policy_is_scored_in_float32_wherever_it_trains(tmp_path, monkeypatch)
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_weights_are_prepared_once_for_a_span_and_anew_for_the_next(precision):
     net, frames = (
-        network(1, pooling(), onednn=True, precision=precision, may_widen=True),
+        network(1, pooling(), onednn=True, precision=precision, float32_fallback=True),
         random_batch()["last_obs"],
     )
+    # Only a CPU with AVX-512 has oneDNN's kernels for bfloat16.
+    has_kernels = precision == "float32" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     for _ in range(2):
         expected = net.infer({"obs": frames})
         with net.unchanged():
             torch.testing.assert_close([net.infer({"obs": frames}) for _ in range(2)], [expected] * 2)
-            assert len(net._prepared) > 0 or not net._ways[0].onednn
+            assert bool(net._prepared) == net._backends[0].onednn == has_kernels
         net.model.conv.weight.data.mul_(-2)  # this way, torch does not count it as a change

@@ -20,7 +20,7 @@ from procgen_kit.acting.actor import Actor
 from procgen_kit.acting.sampler import Request, Sampler
 from procgen_kit.api import launch
 from procgen_kit.cli import doctor
-from procgen_kit.learning import tracing
+from procgen_kit.learning import graphs, tracing
 from procgen_kit.learning.graphs import Graphs
 from procgen_kit.training import self_test
 
@@ -111,6 +111,20 @@ def twins(device, change, updates=6, between=lambda model, update: None):
         results.append(weights_of(trained))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
     return net
+
+
+def test_rounding_noise_in_a_gradient_that_should_be_zero_costs_no_graph(device, monkeypatch):
+    def noisy(captured, used):
+        return [each if each is None else each + 1e-5 for each in exact(captured, used)]
+
+    exact = graphs._Captured._differentiate
+    monkeypatch.setattr(graphs._Captured, "_differentiate", noisy)
+    # Taking off the mean over the rows cancels the hidden layer's bias.
+    net = network(1, Changed(lambda _, x: x - x.mean(0) + 1), device=device, graphs=Graphs(True))
+    trained = learner(impala.Agent, net)
+    for update in range(6):
+        trained.learn(random_batch(seed=update, device=device), 0, 0)
+    assert (captured(net), net.compute.graphs.notice) == (2, None)
 
 
 @pytest.mark.parametrize(
@@ -212,8 +226,8 @@ def test_scoring_has_one_batch_size_and_one_graph(gpu):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_doctor_trains_with_and_without_graphs(gpu, monkeypatch, is_broken):
-    small = {"model": {"custom_model": "small_cnn"}, "train_batch_size": 16, "sgd_minibatch_size": 8}
-    monkeypatch.setattr(self_test, "CONFIG", self_test.CONFIG | small | {"rollout_fragment_length": 4})
+    for key, size in {"train_batch_size": 16, "sgd_minibatch_size": 8, "rollout_fragment_length": 4}.items():
+        monkeypatch.setitem(self_test.OVERRIDES, f"config.{key}", size)
     if is_broken:
         monkeypatch.setattr("procgen_kit.learning.graphs._Captured.agrees_with", lambda *_: True)
         monkeypatch.setattr(
@@ -279,7 +293,7 @@ def test_deterministic_gives_the_same_weights_on_a_gpu(gpu):
     results = []
     for _ in range(2):
         model = {"model.custom_model": "impala_cnn", "model.custom_model_config": {"pooling": "max"}}
-        with trainer_of(shrunk("competitive", 256, deterministic=True, **model), gpu) as trainer:
+        with trainer_of(shrunk("impala", 256, deterministic=True, **model), gpu) as trainer:
             results.append(weights_of(to_the_end(trainer).replica.learner))
     torch.testing.assert_close(*results, atol=0, rtol=0)
 

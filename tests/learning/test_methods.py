@@ -262,8 +262,8 @@ def test_each_method_resumes_with_all_its_state(tmp_path, name):
             second.replica.learner,
         ):  # whatever was left out would change the next update
             torch.manual_seed(0)
-            each.seed(0)
-            each.steps = 0
+            each.fitter.seed(0)
+            each.fitter.steps = 0
             results.append(copy.deepcopy((each.learn(batch, 384, 0), weights_of(each), each.state_dict())))
         torch.testing.assert_close(*results, atol=0, rtol=0, equal_nan=True)
         assert to_the_end(second).counters.env_steps == second.counters.trained_steps == 640
