@@ -1,4 +1,4 @@
-# The competition's 8M steps on two CPU cores, for any game. It trained the agents in zoo/.
+# The default submission: the competition's 8M steps on two CPU cores, for any game. It trained zoo/.
 cpu:
   run: IMPALA
   stop: {timesteps_total: 8000000, time_total_s: 7200}
@@ -9,7 +9,6 @@ cpu:
     env_config: {env_name: coinrun, distribution_mode: easy, num_levels: 0}
     model: {custom_model: focus_cnn}
     wrappers: [merge_actions, {frame_stack: {frames: 2}}]
-    chunk_size: 128
     rollout_fragment_length: 64
     train_batch_size: 4096
     sgd_minibatch_size: 512
@@ -22,6 +21,6 @@ cpu:
     lambda: 0.85
     optimizer: muon
     weight_decay: 0.02
-    lr_schedule: [[0, 3.0e-3], [1000000, 2.5e-3], [8000000, 1.0e-4]]
+    lr_schedule: [[0%, 3.0e-3], [12.5%, 2.5e-3], [100%, 1.0e-4]]
     vf_loss_coeff: 1
-    entropy_coeff_schedule: [[0, 0.02], [1000000, 0.015], [8000000, 0.003]]
+    entropy_coeff_schedule: [[0%, 0.02], [12.5%, 0.015], [100%, 0.003]]

@@ -7,8 +7,6 @@ daac:
     seed: 0
     env_config: {env_name: coinrun, distribution_mode: easy, num_levels: 200}
     model: {custom_model: impala_cnn, custom_model_config: {channels: [16, 32, 32]}}
-    normalize_rewards: true
-    normalize_rewards_gamma: 0.99
     num_sgd_iter: 1
     value_epochs: 9
     advantage_coeff: 0.25

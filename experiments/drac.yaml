@@ -7,7 +7,5 @@ drac:
     seed: 0
     env_config: {env_name: coinrun, distribution_mode: easy, num_levels: 200}
     model: {custom_model: impala_cnn, custom_model_config: {channels: [16, 32, 32]}}
-    normalize_rewards: true
-    normalize_rewards_gamma: 0.99
     augment: {translate: 12}
     aug_coeff: 0.1

@@ -1,4 +1,4 @@
-# The competition setting, and the default submission. docs/experiments.md lists every key.
+# The IMPALA paper's network at the competition's budget. It has not been scored, and needs a GPU to end in time.
 impala:
   run: IMPALA
   env: procgen_env_wrapper
@@ -24,7 +24,7 @@ impala:
     gamma: 0.99
     lambda: 0.9
     optimizer: muon
-    lr_schedule: [[0, 2.0e-3], [250000, 2.0e-3], [500000, 3.0e-4], [8000000, 5.0e-5]]
-    # With 4 and 0.03 in these two, the policy stays uniform on coinrun, so that it waits.
+    lr_schedule: [[0%, 2.0e-3], [3.125%, 2.0e-3], [6.25%, 3.0e-4], [100%, 5.0e-5]]
+    # Keep both weights low. With a value weight of 4 and an entropy bonus of 0.03, the policy stays uniform on coinrun.
     vf_loss_coeff: 1
-    entropy_coeff_schedule: [[0, 0.01], [500000, 0.01], [8000000, 0.002]]
+    entropy_coeff_schedule: [[0%, 0.01], [6.25%, 0.01], [100%, 0.002]]

@@ -21,6 +21,6 @@ lstm:
     gamma: 0.99
     lambda: 0.9
     optimizer: muon
-    lr_schedule: [[0, 2.0e-3], [250000, 2.0e-3], [500000, 3.0e-4], [8000000, 5.0e-5]]
+    lr_schedule: [[0%, 2.0e-3], [3.125%, 2.0e-3], [6.25%, 3.0e-4], [100%, 5.0e-5]]
     vf_loss_coeff: 1
-    entropy_coeff_schedule: [[0, 0.01], [500000, 0.01], [8000000, 0.002]]
+    entropy_coeff_schedule: [[0%, 0.01], [6.25%, 0.01], [100%, 0.002]]

@@ -10,14 +10,7 @@ ppg:
     env_config: {env_name: coinrun, distribution_mode: easy, num_levels: 0}
     model:
       custom_model: impala_cnn
-      custom_model_config: {channels: [16, 32, 32], auxiliary_value: true}
-    normalize_rewards: true
-    normalize_rewards_gamma: 0.99
-    num_sgd_iter: 1
+      custom_model_config: {channels: [16, 32, 32]}
     aux_interval: 32
     aux_epochs: 6
     beta_clone: 1.0
-    adam_epsilon: 1.0e-8
-    vf_loss_coeff: 1.0  # the authors' 0.5 weighs the whole squared error
-    vf_clip_param: null
-    grad_clip: null

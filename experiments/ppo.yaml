@@ -8,7 +8,6 @@ ppo:
     env_config: {env_name: coinrun, distribution_mode: easy, num_levels: 0}
     model: {custom_model: impala_cnn, custom_model_config: {channels: [16, 32, 32]}}
     normalize_rewards: true
-    normalize_rewards_gamma: 0.99
     rollout_fragment_length: 256
     train_batch_size: 16384  # 64 envs
     sgd_minibatch_size: 2048

@@ -1,4 +1,4 @@
-# Learns coinrun on a laptop in a few minutes.
+# Learns coinrun on a laptop in a few minutes, with plain V-trace and Adam.
 quickstart:
   run: IMPALA
   env: procgen_env_wrapper
@@ -14,5 +14,5 @@ quickstart:
     train_batch_size: 1024
     gamma: 0.99
     lambda: 0.95
-    lr_schedule: [[0, 7.0e-4], [400000, 7.0e-4], [800000, 1.0e-4]]
+    lr_schedule: [[0%, 7.0e-4], [50%, 7.0e-4], [100%, 1.0e-4]]
     entropy_coeff: 0.005

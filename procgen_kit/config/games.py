@@ -16,10 +16,26 @@ NUM_ACTIONS = 15
 NOOP = 4
 FRAME_SHAPE = (64, 64, 3)
 FRAMES_PER_SECOND = 15
-ACTION_NAMES = (  # by the keys of the original package
-    *("left+down", "left", "left+up", "down", "no-op", "up", "right+down", "right", "right+up"),
-    *("D", "A", "W", "S", "Q", "E"),
-)
+MOVE_NAMES = ("left+down", "left", "left+up", "down", "no-op", "up", "right+down", "right", "right+up")
+SPECIAL_KEYS = ("D", "A", "W", "S", "Q", "E")  # of the original package, for the other six actions
+# What those six do, in the games that use any.
+_SPECIAL_NAMES = {
+    "bossfight": ("fire",),
+    "caveflyer": ("fire",),
+    "dodgeball": ("throw",),
+    "fruitbot": ("throw a key",),
+    "ninja": ("throw ahead", "throw up and ahead", "throw up", "throw down and ahead"),
+    "plunder": ("fire",),
+    "starpilot": ("fire right", "fire left"),
+}
+# The games in which "up" and "down" do not move the player that way.
+_VERTICAL_NAMES = {
+    **{game: {"up": "jump"} for game in ("climber", "coinrun", "jumper", "ninja")},
+    "caveflyer": {"up": "thrust", "down": "reverse", "left": "turn left", "right": "turn right"},
+}
+# Nothing kills the player here. Plunder ends when its own timer runs out, which shots speed up.
+CANNOT_DIE = ("heist", "maze", "plunder")
+_STEP_LIMITS = {"bigfish": 6000, "bossfight": 4000, "leaper": 500, "maze": 500, "plunder": 4000}
 
 
 class Game(NamedTuple):
@@ -62,6 +78,26 @@ PRIVATE_GAMES: dict[str, tuple[float, float]] = {
 }
 
 
+def step_limit(game: str, mode: str) -> int:
+    """The steps after which the game ends an episode."""
+    return 2000 if (game, mode) == ("jumper", "memory") else _STEP_LIMITS.get(game, 1000)
+
+
+def action_name(games: Iterable[str], action: int) -> str:
+    """What an action does in these games."""
+    return " / ".join(dict.fromkeys(_action_name(game, action) for game in games))
+
+
+def _action_name(game: str, action: int) -> str:
+    if action < len(MOVE_NAMES):
+        return "+".join(
+            _VERTICAL_NAMES.get(game, {}).get(part, part) for part in MOVE_NAMES[action].split("+")
+        )
+    special = action - len(MOVE_NAMES)
+    names = _SPECIAL_NAMES.get(game, ())
+    return names[special] if special < len(names) else f"spare key {SPECIAL_KEYS[special]}"
+
+
 def distinct_actions(games: Iterable[str]) -> list[int]:
     """The actions that differ in any of these games."""
     return sorted({action for game in games for action in GAMES[game].actions})
@@ -82,7 +118,7 @@ def normalize(game: str, mode: str, value: float) -> float | None:
 class EnvConfig:
     env_name: GameName | list[GameName] = setting("coinrun", "The game, or a list of games.")
     distribution_mode: Mode = setting("easy", "Every game has `easy` and `hard`.")
-    num_levels: int = setting(0, "Levels to draw from. 0: all of them.", ge=0, le=MAX_LEVEL)
+    num_levels: int = setting(0, "The number of training levels. 0 uses all of them.", ge=0, le=MAX_LEVEL)
     start_level: int = setting(0, "The first of `num_levels` levels.", ge=0, le=MAX_LEVEL)
     center_agent: bool = setting(True, "The view follows the agent.")
     paint_vel_info: bool = setting(False, "Paints the agent's velocity into a corner.")

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from procgen_kit.config.schedules import Schedule
 from procgen_kit.config.settings import setting
 
 Auto = Literal["auto"]
-Schedule = list[tuple[int, float]]
 Precision = Literal["float32", "bfloat16", "float16"]
 
 
@@ -50,9 +50,13 @@ class Config:
         1.0, "Divides the logits at rollout. 0 takes the best action.", ge=0
     )
     evaluation_interval: int | None = setting(
-        None, "Updates between scorings on unseen levels during training. `null` or 0: none.", ge=0
+        None,
+        "Scores the policy on unseen levels after every so many updates. `null` or 0 turns that off.",
+        ge=0,
     )
-    evaluation_num_episodes: int = setting(64, "Episodes in each of those scorings.", ge=1, le=1_000_000)
+    evaluation_num_episodes: int = setting(
+        64, "Episodes that are played each time `evaluation_interval` comes round.", ge=1, le=1_000_000
+    )
     initial_weights: str | None = setting(None, "A run or a checkpoint whose weights a new run starts from.")
     initial_weights_strict: bool = setting(True, "`false` loads what fits, and lists the rest.")
     freeze: list[str] = setting([], "Prefixes of the names of parameters that do not learn.")
@@ -61,7 +65,10 @@ class Config:
     train_batch_size: int = setting(512, "Agent steps in one update: whole unrolls.", ge=1, le=2**30)
     num_sgd_iter: int = setting(1, "Passes over each batch.", ge=1)
     sgd_minibatch_size: int | None = setting(
-        None, "Steps in one optimiser step. It must divide the batch. `null`: the batch.", ge=1, le=2**30
+        None,
+        "Agent steps in one minibatch. It must divide the batch. `null` uses the whole batch.",
+        ge=1,
+        le=2**30,
     )
     max_policy_lag: int = setting(
         1, "1 lets a GPU or workers play during an update. 0 keeps every batch on-policy.", ge=0, le=1
@@ -73,19 +80,21 @@ class Config:
     )
     lr: float = setting(5e-4, "The learning rate.", ge=0)
     lr_schedule: Schedule | None = setting(
-        None, "`[[game step, rate], ...]`, joined by straight lines. It replaces `lr`."
+        None, "[Rates at some places](#schedules), such as `[[0%, 3.0e-3], [100%, 0]]`. It replaces `lr`."
     )
-    adam_epsilon: float | None = setting(None, "`null`: 1e-5, or 1e-8 beside Muon.", gt=0)
+    adam_epsilon: float | None = setting(
+        None, "Adam's epsilon. `null` uses 1e-5, or 1e-8 if the optimiser is `muon`.", gt=0
+    )
     weight_decay: float = setting(0.0, "Each step shrinks the weights by this times the rate.", ge=0)
     entropy_coeff: float = setting(0.01, "Weight of the entropy bonus.", ge=0)
-    entropy_coeff_schedule: Schedule | None = setting(None, "Like `lr_schedule`.")
+    entropy_coeff_schedule: Schedule | None = setting(None, "A schedule that replaces `entropy_coeff`.")
     vf_loss_coeff: float = setting(0.5, "Weight of half the squared value error.", ge=0)
     grad_clip: float | None = setting(0.5, "Largest global norm of the mean gradient.", gt=0)
     normalize_rewards: bool = setting(
         False, "Divides rewards by the running deviation of the discounted return."
     )
     normalize_rewards_gamma: float | None = setting(
-        None, "That return's discount. `null`: `gamma`.", ge=0, le=1
+        None, "The discount of the return by which rewards are normalised. `null` uses `gamma`.", ge=0, le=1
     )
 
     num_learners: int = setting(
@@ -98,10 +107,8 @@ class Config:
     learner_threads: int | Auto = setting("auto", "Threads that run the learner's model.", ge=1)
     worker_threads: int | Auto = setting("auto", "Threads that run a runner's model.", ge=1)
     env_threads: int | Auto = setting("auto", "EnvPool threads for each acting thread.", ge=1)
-    chunk_size: int | None = setting(
-        None,
-        "Frames in one forward pass of an update. `null`: what fits a CPU's cache, or 2048 on a GPU.",
-        ge=1,
+    chunk_size: int | Auto | None = setting(
+        "auto", "Frames in one forward pass. `auto` picks what fits a CPU's cache, or 2048 on a GPU.", ge=1
     )
     precision: Precision | Auto = setting(
         "auto", "`float32`, `bfloat16` or `float16`, for the model's passes."
@@ -111,9 +118,16 @@ class Config:
     deterministic: bool = setting(False, "Makes one seed give the same weights on a GPU too. It is slower.")
     stall_timeout_s: float = setting(120.0, "Fails a run that makes no progress this long.", ge=1)
 
+    def __post_init__(self) -> None:
+        """A subclass that derives one key from another does so here, and calls `super()`."""
+
     @property
     def minibatch_size(self) -> int:
         return self.sgd_minibatch_size or self.train_batch_size
+
+    @property
+    def fixed_chunk_size(self) -> int | None:
+        return None if self.chunk_size == "auto" else self.chunk_size
 
     @property
     def needs_whole_unrolls(self) -> bool:
@@ -165,15 +179,23 @@ class Config:
             )
         if self.num_learners > 1 and self.num_workers not in ("auto", 0):
             found.append(("num_workers", "several learners each play their own games", "Remove it."))
-        for key in ("lr_schedule", "entropy_coeff_schedule"):
-            points = getattr(self, key)
-            if points is None:
-                continue
-            steps = [step for step, _ in points]
-            if not points or steps != sorted(set(steps)) or min(map(min, points)) < 0:
-                problem = "needs rising steps, and no negative number"
-                found.append((key, problem, "Write it like [[0, 5e-4], [8000000, 0]]."))
         return found
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that can have no effect beside the others, each with the reason."""
+        idle = {}
+        if not self.normalize_rewards:
+            idle["normalize_rewards_gamma"] = "normalize_rewards is off"
+        if not self.initial_weights:
+            idle["initial_weights_strict"] = "there are no initial_weights"
+        if not self.model.use_lstm:
+            idle["model.lstm_cell_size"] = "model.use_lstm is off"
+            idle["model.lstm_use_prev_action_reward"] = "model.use_lstm is off"
+        return idle
+
+    def model_options(self) -> dict[str, Any]:
+        """Defaults for `custom_model_config`. Each applies if the model has that option."""
+        return {}
 
 
 def nearest_divisor(number: int, near: float) -> int:

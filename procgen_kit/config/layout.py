@@ -113,7 +113,7 @@ def choose_layout(config: Config, machine: Machine) -> tuple[Layout, list[str]]:
 
 
 def choose_device_keys(experiment: Experiment, machine: Machine, on_gpu: bool) -> dict[str, Any]:
-    """`precision`, `cuda_graphs` and `torch_compile`, with no `auto` left."""
+    """The keys that say how a device does the work, with no `auto` left."""
     config = experiment.config
     capability = machine.gpu_capability if on_gpu else (0, 0)
     # A P100 (6.0) has no tensor cores, and a V100 (7.0) none for bfloat16.
@@ -123,6 +123,7 @@ def choose_device_keys(experiment: Experiment, machine: Machine, on_gpu: bool) -
     compiles = pays and capability >= (8, 0) and shutil.which("cc") is not None
     return {
         "precision": native if config.precision == "auto" else config.precision,
+        "chunk_size": config.fixed_chunk_size,  # None leaves it to the size of the model
         "cuda_graphs": on_gpu and config.cuda_graphs is not False,
         "torch_compile": compiles if config.torch_compile == "auto" else config.torch_compile,
     }
@@ -155,8 +156,11 @@ def _several_learners(config: Config, machine: Machine) -> tuple[Layout, list[st
         return sum(min(node.cpus // cores, node.gpus) if on_gpus else node.cpus // cores for node in nodes)
 
     count = config.most_learners(min(config.num_learners, room(1)))
-    notices = [f"There is room for {count} learner(s), not {config.num_learners}. The batch stays as it is."]
-    notices *= count < config.num_learners
+    notices = []
+    if count < config.num_learners:
+        notices.append(
+            f"There is room for {count} learner(s), not {config.num_learners}. The batch stays as it is."
+        )
     if count == 1:
         layout, more = choose_layout(replace(config, num_learners=1, num_workers=0), machine)
         return layout, notices + more

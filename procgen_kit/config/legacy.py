@@ -112,7 +112,7 @@ _IMPALA = {
 _PPO = _IMPALA | {
     "rollout_fragment_length": 200, "train_batch_size": 4000, "sgd_minibatch_size": 128, "num_sgd_iter": 30,
     "lr": 5e-5, "vf_loss_coeff": 1.0, "entropy_coeff": 0.0, "grad_clip": None, "clip_param": 0.3,
-    "vf_clip_param": 10.0,
+    "vf_clip_param": 10.0, "normalize_rewards": False,
 }  # fmt: skip
 RLLIB_DEFAULTS: dict[str, dict[str, Any]] = {"impala": _IMPALA, "ppo": _PPO}
 

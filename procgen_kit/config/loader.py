@@ -1,12 +1,14 @@
 """From a file and `--set` options to a checked experiment, or to every problem in them at once."""
 
 import copy
+import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from procgen_kit.config import schedules
 from procgen_kit.config.checking import Checker, as_data, keys_of
 from procgen_kit.config.games import EnvConfig
 from procgen_kit.config.keys import Config, nearest_divisor
@@ -18,7 +20,7 @@ from procgen_kit.config.legacy import (
 )
 from procgen_kit.config.names import Names
 from procgen_kit.config.reader import Document, parse_yaml, read_yaml
-from procgen_kit.config.schema import PROCGEN, Experiment
+from procgen_kit.config.schema import PROCGEN, Experiment, flatten
 from procgen_kit.system import project
 from procgen_kit.system.errors import Problem, Refused
 
@@ -85,6 +87,7 @@ class Draft:
         given = checker.mapping(body.pop("config", None), ("config",))
         experiment = checker.build(Experiment, body, ())
         experiment.name = self.name
+        experiment.draft = self
         experiment.config = config = _build_config(experiment, given, checker, names)
 
         if experiment.env == "stacked_procgen_env":
@@ -93,7 +96,8 @@ class Draft:
         names.env(experiment.env)
         if experiment.env == PROCGEN:
             config.env_config = _check_game(config.env_config, checker)
-        names.model(config.model)
+        names.model(config.model, config.model_options())
+        _check_schedules(config, experiment.stop.timesteps_total, checker)
         config.wrappers = names.wrappers(config.wrappers)
         config.loggers = names.loggers(config.loggers)
         if experiment.stop.timesteps_total < experiment.batch_game_steps:
@@ -120,15 +124,17 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def _build_config(experiment: Experiment, given: dict[str, Any], checker: Checker, names: Names) -> Config:
-    if experiment.run.lower() == "appo" and "appo" not in project.module_names("agents", names.roots):
+    run = "+".join(experiment.agents).lower()
+    if run == "appo" and "appo" not in project.module_names("agents", names.roots):
         experiment.run = "IMPALA"
         given = {"clip_param": 0.4, **given}
-        checker.notices.append("APPO runs as IMPALA with clip_param.")
-    agent = names.agent(experiment.run)
+        run = "impala"
+        checker.notices.append("APPO runs as IMPALA with clip_param. For RLlib's own, use rllib:APPO.")
+    agent = names.agents(experiment.agents)
     settings: type[Config] = agent.Config if agent else Config
     declared = {key.name for key in keys_of(settings)}
     if names.static:
-        ignored: Iterable[str] = ["model"] if experiment.run.lower() == "randompolicy" else []
+        ignored: Iterable[str] = ["model"] if run == "randompolicy" else []
     else:
         ignored = agent.ignored_keys if agent else []
     for key in set(ignored) & set(given):
@@ -137,7 +143,7 @@ def _build_config(experiment: Experiment, given: dict[str, Any], checker: Checke
             checker.ignored += [f"{key}.{k}" for k in value] if isinstance(value, dict) else [key]
     if agent is None:
         # Without the agent's Config, a key can only be told from a typo by looking at the source.
-        plausible = names.agent_words() if names.static and ":" not in experiment.run else set(given)
+        plausible = names.agent_words() if names.static and ":" not in run else set(given)
         given = {k: v for k, v in given.items() if k in declared or k not in plausible}
     if "evaluation_config" not in declared:
         take_evaluation_config(given, checker)
@@ -146,7 +152,9 @@ def _build_config(experiment: Experiment, given: dict[str, Any], checker: Checke
         given["model"] = drop_legacy_keys(given["model"], "model", ("config", "model"), checker)
     config = checker.build(settings, given | _fitted_sizes(settings, given, checker), ("config",))
     if checker.ignored and agent and not agent.ignored_keys:
-        note_omitted_keys(experiment.run, given, as_data(config), checker)
+        note_omitted_keys(run, given, as_data(config), checker)
+    if not checker.problems:
+        _refuse_idle_keys(config, checker)
     _settle_schedules(config, settings(), checker)
     return config
 
@@ -181,11 +189,35 @@ def _fitted_sizes(settings: type[Config], given: dict[str, Any], checker: Checke
     return fitted
 
 
+def _refuse_idle_keys(config: Config, checker: Checker) -> None:
+    """A key at its default is let through, so that a run's own experiment.yaml, which has all, loads."""
+    values = flatten(as_data(config))
+    defaults = flatten(as_data(type(config)()))
+    for key, reason in config.idle_keys().items():
+        if values[key] not in (None, defaults[key]):
+            fix = f"Remove it, or set it to {json.dumps(defaults[key])}."
+            checker.error(("config", *key.split(".")), f"can have no effect: {reason}", fix)
+
+
+def _check_schedules(config: Config, budget: int, checker: Checker) -> None:
+    for key in schedules.CONSTANTS:
+        points = getattr(config, key)
+        if points is None:
+            continue
+        if not schedules.is_ordered(points, budget):
+            problem = "needs places that rise, and no negative number"
+            checker.error(("config", key), problem, "Write it like [[0%, 5e-4], [100%, 0]].")
+        elif (end := schedules.places_in_steps(points, budget)[-1]) > budget:
+            checker.notices.append(
+                f"`{key}` runs to step {end:,.0f}, and the budget ends at {budget:,}. To make it follow the "
+                "budget, write its places as shares, such as 100%."
+            )
+
+
 def _settle_schedules(config: Config, defaults: Config, checker: Checker) -> None:
     """A schedule replaces its constant, unless only the constant comes from `--set`."""
     overridden = {keys[1] for keys in checker.document.overridden if keys[0] == "config" and keys[1:]}
-    for constant in ("lr", "entropy_coeff"):
-        schedule = f"{constant}_schedule"
+    for schedule, constant in schedules.CONSTANTS.items():
         if getattr(config, schedule) is None:
             continue
         if constant in overridden and schedule not in overridden:

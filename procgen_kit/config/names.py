@@ -7,11 +7,11 @@ from typing import Any
 
 from procgen_kit.config.checking import Checker
 from procgen_kit.config.keys import ModelConfig
-from procgen_kit.config.porting import port_from_2020
+from procgen_kit.config.porting import port_from_2020, unusable_wrapper
 from procgen_kit.config.reader import Keys
-from procgen_kit.config.schema import PROCGEN
+from procgen_kit.config.schema import PROCGEN, combined_agent, is_rllibs
 from procgen_kit.system import project
-from procgen_kit.system.errors import describe, suggest
+from procgen_kit.system.errors import Refused, describe, suggest
 
 MODEL_ALIASES = {"impala_cnn_tf": "impala_cnn", "impala_cnn_torch": "impala_cnn"}
 WRAPPERS = {
@@ -21,7 +21,7 @@ WRAPPERS = {
     "merge_actions": "procgen_kit.envs.wrappers:MergeActions",
 }
 LOGGERS = {"wandb": "procgen_kit.runs.trackers:WandB", "mlflow": "procgen_kit.runs.trackers:MLflow"}
-_TARGET = re.compile(r"\w+(\.\w+)*:\w+")
+TARGET = re.compile(r"\w+(\.\w+)*:\w+")
 
 
 class Names:
@@ -32,9 +32,28 @@ class Names:
         self.static = static_root is not None
         self.roots = [static_root] if static_root else project.import_roots()
 
+    def agents(self, names: list[str]) -> Any:
+        """The class that runs them all, or None if one is bad or none was imported."""
+        if not names:
+            self.checker.error(("run",), "is empty", "Name an agent, such as IMPALA.")
+        classes = tuple(map(self.agent, names))
+        if not classes or None in classes:
+            return None
+        try:
+            return combined_agent(classes)
+        except (Refused, TypeError) as error:
+            self.checker.error(("run",), str(error), "Leave one of them out.")
+            return None
+
     def agent(self, name: str) -> Any:
         target = project.agent_target(name, self.roots)
         known = project.module_names("agents", self.roots)
+        if target.lower().startswith("rllib:"):
+            fix = suggest(name, [f"rllib:{each}" for each in project.RLLIB_ALGORITHMS])
+            self.checker.error(
+                ("run",), f"`{name}` is not among the algorithms of RLlib's that the kit runs", fix
+            )
+            return None
         if ":" not in name and target.removeprefix("agents.").partition(":")[0] not in known:
             fix = (
                 f"{suggest(name, known)} To add it, "
@@ -59,7 +78,7 @@ class Names:
             )
             self.checker.error(("env",), f"unknown env `{name}`", fix)
 
-    def model(self, model: ModelConfig) -> None:
+    def model(self, model: ModelConfig, defaults: dict[str, Any]) -> None:
         keys = ("config", "model", "custom_model")
         known = project.module_names("models", self.roots)
         if model.custom_model not in known:
@@ -71,7 +90,10 @@ class Names:
         elif found := self.load(project.model_target(name), keys, "torch.nn:Module"):
             options = (*keys[:2], "custom_model_config")
             model.custom_model_config = self.checker.arguments(found, model.custom_model_config, options, 2)
-            if model.use_lstm and "lstm_cell_size" not in inspect.signature(found).parameters:
+            parameters = inspect.signature(found).parameters
+            for option in defaults.keys() & parameters.keys():
+                model.custom_model_config.setdefault(option, defaults[option])
+            if model.use_lstm and "lstm_cell_size" not in parameters:
                 fix = "Remove it. Or use a shipped model, or give yours the options of models/small_cnn.py."
                 self.checker.error((*keys[:2], "use_lstm"), f"the model `{name}` has no LSTM option", fix)
 
@@ -110,7 +132,7 @@ class Names:
 
     def load(self, target: str, keys: Keys, base: str | None) -> Any:
         """The class (a subclass of `base`) or function, or None if it is bad or was not imported."""
-        if not _TARGET.fullmatch(target):
+        if not TARGET.fullmatch(target):
             self.checker.error(keys, f"`{target}` is no name", "Write package.module:Name.")
             return None
         if self.static:
@@ -125,11 +147,13 @@ class Names:
         if (
             base
             and not problem
+            and not (keys == ("run",) and is_rllibs(found))
             and not (isinstance(found, type) and issubclass(found, project.import_target(base)))
         ):
             problem = f"{target} is the wrong kind of class"
             fix = f"Derive it from {base}."
-        problem, fix = port_from_2020(target, found, base, self.roots) or (problem, fix)
+        foreign = port_from_2020(target, found, base, self.roots) or unusable_wrapper(target, found)
+        problem, fix = foreign or (problem, fix)
         if problem:
             self.checker.error(keys, problem, fix)
         return None if problem else found

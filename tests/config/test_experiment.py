@@ -88,7 +88,7 @@ def test_every_problem_is_reported_at_once_with_its_line_and_fix(load):
         ("lr: {loguniform: [0.1, 1]}", "--samples"),
         ("num_learners: 3", "`num_learners: 2`"),
         ("gamma: .nan", "at most 1"),
-        ("lr_schedule: [[5, 0.1], [1, 0.2]]", "rising"),
+        ("lr_schedule: [[5, 0.1], [1, 0.2]]", "places that rise"),
         ("gamma: {grid_search: [0.9, 0.99]}", "sweep"),
         ("sgd_minibatch_size: 16", "splits an unroll"),
     ],
@@ -126,7 +126,8 @@ old:
 
 
 def test_a_2020_file_trains_with_notices(load, tmp_path, caplog):
-    loaded, (repeated, omitted, ignored) = load(OLD)
+    loaded, (repeated, omitted, schedule, ignored) = load(OLD)
+    assert "runs to step 8,000,000" in schedule
     assert "num_sgd_iter is 3, not 30" in omitted
     assert not {"gamma", "lr"} & set(omitted.split())
     assert "`gamma` is repeated" in repeated
