@@ -17,10 +17,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, load_file, save_file
 
 from procgen_kit.config.schema import Experiment
+from procgen_kit.envs.state import WrapperState
+from procgen_kit.learning import encoding, saving
 from procgen_kit.learning.rewards import deviations
-from procgen_kit.runs import code
-from procgen_kit.runs.manifest import MANIFEST, MODEL, STATE, by_step, checksum, damage, step_of
+from procgen_kit.runs import code, fingerprint, provenance, trust
+from procgen_kit.runs.folder import refuse_links
+from procgen_kit.runs.manifest import MANIFEST, MODEL, STATE, WRAPPERS, by_step, checksum, damage, step_of
+from procgen_kit.runs.migrations import migrated
 from procgen_kit.runs.progress import Counters
+from procgen_kit.runs.record import Record
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
 from procgen_kit.system.files import read_json, sync, write_json
@@ -38,6 +43,7 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.run = path.parent.parent if path.parent.name == "checkpoints" else path
+        refuse_links(self.run)
         manifest = self.manifest = read_json(path / MANIFEST) or {}
         try:
             self.can_resume = (path / STATE).exists()
@@ -45,6 +51,8 @@ class Checkpoint:
                 raise ValueError(fault)
             self.weights = (path / MODEL).read_bytes()
             self.own_actions = manifest.get("own_actions", False)  # then playing needs the agent's code
+            self.wrappers = (path / WRAPPERS).read_bytes() if WRAPPERS in manifest["crc32"] else None
+            manifest["experiment"] = migrated(manifest["experiment"])
             self.experiment = Experiment.stored(manifest["experiment"], str(path / MANIFEST))
             self.counters = Counters.of(manifest["counters"])
             frames = manifest["observations"]
@@ -65,18 +73,48 @@ class Checkpoint:
         """The user's code that playing it needs."""
         return self.experiment.targets(self.own_actions)
 
-    def with_code(self) -> Experiment:
-        """Finds the code that playing needs. Returns the experiment, with the keys of any such agent."""
-        code.check_playable(self.run, self.targets)
-        for target in self.targets:
-            try:
-                project.import_target(target)
-            except ModuleNotFoundError as error:
-                raise Refused(
-                    f"The policy in {self.run} needs the module {error.name}, which is not here. Run this in "
-                    "the repository that trained it, or install that module."
-                ) from None
-        return Experiment.stored(self.manifest["experiment"], str(self.path / MANIFEST), self.own_actions)
+    @property
+    def wrapper_state(self) -> WrapperState:
+        return encoding.decode(load(self.wrappers)) if self.wrappers else {}
+
+    def code_of_training(self) -> tuple[dict[str, str], Path]:
+        """The hashes of the files that saved it, and the folder with the run's copy of them."""
+        record = Record.read(self.run)
+        versions = record.code if record else []
+        used = code.versions_until(versions, self.counters.env_steps)
+        files = self.manifest.get("code") or (used[-1]["files"] if used else {})
+        return files, code.copy_at(self.run, versions, self.counters.env_steps)
+
+    def with_code(self, training: bool = False) -> Experiment:
+        """The experiment, with the code that plays it as it was trained, and the keys of any such agent."""
+        targets = self.experiment.targets(self.own_actions or training)
+        trained, copy = self.code_of_training()
+        trust.check_names(self.run, targets, copy)
+
+        def gives_same_outputs() -> bool:
+            trust.check_kinds(self.run, self.experiment, targets, copy)
+            now = fingerprint.take(self.experiment, self.spaces, load(self.weights))
+            return fingerprint.matches(self.manifest.get("fingerprint"), now)
+
+        try:
+            self.experiment.code = provenance.earlier_code(
+                self.run, targets, trained, copy, gives_same_outputs
+            )
+            trust.check_kinds(self.run, self.experiment, targets, copy)
+        except ModuleNotFoundError as error:
+            raise Refused(
+                f"The policy in {self.run} needs the module {error.name}, which is not here. Run this in "
+                "the repository that trained it, or install that module."
+            ) from None
+        # A model of a notebook or of an installed package has no file to compare.
+        has_no_file = not (self.experiment.code or code.users_files(targets[:1]))
+        if has_no_file and self.manifest.get("fingerprint") and not gives_same_outputs():
+            raise Refused(
+                f"The model {targets[0]} no longer gives the outputs that it gave when {self.run} was "
+                "trained, so its score would be wrong. Restore the earlier version."
+            )
+        source = str(self.path / MANIFEST)
+        return Experiment.stored(self.manifest["experiment"], source, self.own_actions, self.experiment.code)
 
     def tensors(self, training: bool = True) -> "Tensors":
         if training and not self.can_resume:
@@ -120,16 +158,20 @@ def write(
     own_actions: bool,
     model: Mapping[str, torch.Tensor],
     state: Mapping[str, torch.Tensor],
+    wrappers: WrapperState,
+    code_hashes: dict[str, str],
 ) -> None:
-    files = {MODEL: model, STATE: state}
+    files = {MODEL: _apart(model), STATE: _apart(state)}
+    if wrappers:
+        files[WRAPPERS] = _apart(saving.encoded_state(wrappers, "a wrapper"))
     for name, tensors in files.items():
         try:
-            save_file(_apart(tensors), path / name)
+            save_file(tensors, path / name)
         except SafetensorError as error:
-            code = re.search(r"os error (\d+)", str(error))
-            if not code:
+            found = re.search(r"os error (\d+)", str(error))
+            if not found:
                 raise
-            raise OSError(int(code[1]), os.strerror(int(code[1])), str(path / name)) from None
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(path / name)) from None
         (path / name).chmod(path.stat().st_mode & 0o666)
         sync(path / name)
     frames = spaces[0]
@@ -149,6 +191,8 @@ def write(
         "observations": observations,
         "actions": int(spaces[1].n),
         "own_actions": own_actions,
+        "code": code_hashes,
+        "fingerprint": fingerprint.take(experiment, spaces, files[MODEL]),
         "crc32": {name: checksum(path / name) for name in files},
     }
     write_json(path / MANIFEST, manifest)
@@ -212,6 +256,7 @@ def find(path: Path) -> Checkpoint:
     path = project.find_file(path)
     if not path.is_dir():
         raise Refused(f"There is no run or checkpoint at {path}. Give a folder that `train` wrote.")
+    refuse_links(path)
     if any((path / name).exists() for name in (MANIFEST, MODEL, STATE)):
         return Checkpoint(path)
     found = newest(path / "checkpoints") or newest(path)

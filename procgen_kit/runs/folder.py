@@ -1,34 +1,43 @@
-"""Decides which folder a run belongs in, and whether it continues what is there."""
+"""Finds run folders, and the files in them."""
 
 import re
+import stat
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.config.loader import Draft
-from procgen_kit.config.reader import Document
-from procgen_kit.config.schema import DEVICE_KEYS, LAYOUT_KEYS, Experiment, settings_of
-from procgen_kit.runs.manifest import MANIFEST, STATE, by_step, newest_whole
+from procgen_kit.runs.manifest import newest_whole
+from procgen_kit.runs.record import RECORD
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
-from procgen_kit.system.files import read_json, write_atomic, write_json
+from procgen_kit.system.files import read_json
 
-RECORD = "run.json"  # the experiment as it was asked for, and as it was resolved
 FINISHED = ("steps", "time", "iterations", "return")  # the reasons to stop that end a run
 SUMMARY = "summary.json"
 SCORE = "rollout.json"  # the largest rollout of the newest weights
 CLIP = "clip.mp4"
-_OWN_FILES = ("experiment.yaml", SUMMARY, "progress.csv", "checkpoints")
-# These say how a run is scored and watched, and change nothing that it learns.
-_WATCHING = (
-    "evaluation_temperature",
-    "evaluation_interval",
-    "evaluation_num_episodes",
-    "loggers",
-    "stall_timeout_s",
+# All that the kit reads or writes in a run's folder, or in a checkpoint's.
+_USED = re.compile(
+    r"checkpoints|code(-until-\d+)?|(run|summary|trial|checkpoint|rollout.*)\.json|\w+\.safetensors|clip\.\w+"
+    r"|experiment\.yaml|progress\.csv|(ray|loggers)\.log|\w+-id\.txt|wandb|curve\.png|video\.gif|\.lock|\.stop"
 )
-_MAY_CHANGE = {f"config.{key}" for key in (*LAYOUT_KEYS, *DEVICE_KEYS, *_WATCHING)} | {
-    "checkpoint_score_attr"
-}
+
+
+def refuse_links(run: Path) -> None:
+    """In a folder that someone sent, a link could make the kit read or write any of the user's files."""
+    used = [path for path in run.glob("*") if _USED.fullmatch(path.name)]
+    while used:
+        path = used.pop()
+        try:
+            mode = path.lstat().st_mode
+            if stat.S_ISDIR(mode) and path.name != "wandb":  # wandb keeps links of its own there
+                used += path.iterdir()
+        except FileNotFoundError:  # a run that is under way has pruned it
+            continue
+        if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+            raise Refused(
+                f"{path} is a link or a special file, and the kit follows none in a run's folder. "
+                "Remove it, or put a copy of the real file in its place."
+            )
 
 
 def slug(text: str) -> str:
@@ -81,38 +90,6 @@ def latest_run() -> Path:
     return max(runs, key=lambda run: (run / "checkpoints").stat().st_mtime_ns)
 
 
-def asked_of(run: Path) -> dict[str, Any] | None:
-    """The experiment that a run was asked for, with the defaults of any keys that are newer than it."""
-    record = read_json(run / RECORD)
-    if record is None:
-        return None
-    try:
-        return Draft.of(Document(RECORD, record["asked"])).check()[0].to_data()
-    except Refused:  # its code is gone
-        return dict(record["asked"])
-
-
-def is_run_of(run: Path, asked: Experiment, apart_from: tuple[str, ...] = ()) -> bool:
-    """`auto` for one of the device's keys matches whatever the run had."""
-    if (stored := asked_of(run) or {}).keys() != {asked.name}:
-        return False
-    before, now = (settings_of(data[asked.name]) for data in (stored, asked.to_data()))
-    free = {f"config.{key}" for key in apart_from} | {"checkpoint_score_attr"}
-    free |= {f"config.{key}" for key in DEVICE_KEYS if now[f"config.{key}"] == "auto"}
-    return all(before.get(key) == now.get(key) for key in (before | now).keys() - free)
-
-
-def choose(asked: Experiment, fresh: bool) -> Path:
-    """The newest run of this very experiment if it is unfinished, or else a new folder."""
-    stem = f"{slug(asked.name)}-{slug(asked.game)}"
-    for run in [] if fresh else numbered(stem):
-        if is_run_of(run, asked, _WATCHING):
-            if not is_finished(run):
-                return run
-            break
-    return new_folder(stem)
-
-
 def numbered(stem: str) -> list[Path]:
     """The folders `stem-NNN` in the outputs, newest first."""
     found = [p for p in project.outputs().glob("*") if re.fullmatch(rf"{re.escape(stem)}-\d+", p.name)]
@@ -131,45 +108,3 @@ def new_folder(stem: str) -> Path:
         except OSError as error:
             raise Refused(f"Cannot make {folder}: {error.strerror}. Use --output.") from None
         return folder
-
-
-def check_continues(run: Path, asked: Experiment, fresh: bool) -> dict[str, Any] | None:
-    """The settings that the run in this folder has used, if there is one and `asked` continues it."""
-    record = read_json(run / RECORD)
-    if record is None:
-        if taken := [name for name in _OWN_FILES if (run / name).exists()]:
-            raise Refused(f"{run} holds {taken[0]}, but no readable {RECORD}. Choose another --output.")
-        return None
-    if (stored := by_step(run / "checkpoints")) and all(_only_plays(path) for path in stored):
-        raise Refused(
-            f"{run} holds weights, but no training state to go on from. Choose another --output, and start "
-            f"from them with --set config.initial_weights={run}."
-        )
-    if fresh:
-        raise Refused(f"{run} holds a run, and --fresh deletes nothing. Choose another --output.")
-    before, used, now = (
-        settings_of(*data.values()) for data in (asked_of(run) or {}, record["resolved"], asked.to_data())
-    )
-    changes = []
-    for key in sorted(set(before) | set(now)):
-        old = before.get(key)
-        new = now.get(key)
-        is_larger_budget = key.startswith("stop.") and (new is None or (old is not None and new >= old))
-        if new not in (old, used.get(key, old)) and key not in _MAY_CHANGE and not is_larger_budget:
-            changes.append(f"  {key}: {old!r} -> {new!r}")
-    if changes:
-        raise Refused(
-            f"{run} holds a run of another experiment:\n" + "\n".join(changes) + "\n"
-            "A run goes on only with a larger budget, or another layout, precision, scoring or logging. "
-            "Choose another --output."
-        )
-    return used
-
-
-def record(run: Path, asked: Experiment, resolved: Experiment, code: list[dict[str, Any]]) -> None:
-    write_json(run / RECORD, {"asked": asked.to_data(), "resolved": resolved.to_data(), "code": code})
-    write_atomic(run / "experiment.yaml", resolved.to_yaml())
-
-
-def _only_plays(checkpoint: Path) -> bool:
-    return (checkpoint / MANIFEST).exists() and not (checkpoint / STATE).exists()

@@ -9,6 +9,7 @@ from procgen_kit.system.files import read_json
 MANIFEST = "checkpoint.json"
 MODEL = "model.safetensors"
 STATE = "training.safetensors"
+WRAPPERS = "wrappers.safetensors"  # only if a wrapper has a state
 
 
 def step_of(checkpoint: Path) -> int:
@@ -26,7 +27,12 @@ def damage(checkpoint: Path) -> str | None:
     if (manifest := read_json(checkpoint / MANIFEST)) is None:
         return f"{MANIFEST} is missing or unreadable"
     try:
-        for name in (MODEL, *[STATE] * (checkpoint / STATE).exists()):
+        names = [MODEL]
+        if (checkpoint / STATE).exists():
+            names.append(STATE)
+        if WRAPPERS in manifest["crc32"]:
+            names.append(WRAPPERS)
+        for name in names:
             if checksum(checkpoint / name) != manifest["crc32"][name]:
                 return f"{name} has the wrong checksum"
     except (OSError, LookupError, TypeError) as error:

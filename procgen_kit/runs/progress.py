@@ -5,12 +5,13 @@ import io
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from procgen_kit.system import clock
 from procgen_kit.system.files import decode, set_aside, write_atomic
 
 Row = dict[str, float]
@@ -43,12 +44,12 @@ class Counters:
         return self.trained_steps / self.train_seconds if self.train_seconds else 0.0
 
     @contextmanager
-    def timing(self, name: str, clock: Callable[[], float]) -> Iterator[None]:
-        started = clock()
+    def timing(self, name: str) -> Iterator[None]:
+        started = clock.now()
         try:
             yield
         finally:
-            setattr(self, name, getattr(self, name) + clock() - started)
+            setattr(self, name, getattr(self, name) + clock.now() - started)
 
 
 def parse_rows(text: str) -> list[Row]:
@@ -57,7 +58,7 @@ def parse_rows(text: str) -> list[Row]:
     A spreadsheet may have saved it again, with another separator and with decimal commas.
     """
     lines = text.replace("\0", "").splitlines()
-    while lines and "env_steps" not in lines[0]:  # a title, or Excel's `sep=;`
+    while lines and "env_steps" not in _column(lines[0]):  # a title, or Excel's `sep=;`
         del lines[0]
     separator = max(",;\t|", key=lines[0].count) if lines else ","
     if (
@@ -68,11 +69,17 @@ def parse_rows(text: str) -> list[Row]:
         del lines[-1]
     rows = []
     for line in csv.DictReader(lines, delimiter=separator, skipinitialspace=True):
-        cells = {key.strip(): _number(key.strip(), cell) for key, cell in line.items() if key and cell}
+        cells = {_column(key): _number(_column(key), cell) for key, cell in line.items() if key and cell}
         row = {key: value for key, value in cells.items() if math.isfinite(value)}
         if "env_steps" in row:
             rows.append(row)
     return rows
+
+
+def _column(name: str) -> str:
+    """`Env Steps` is `env_steps`. The name of a term of the loss is the user's own, and stays as it is."""
+    name = name.strip()
+    return name if name.startswith("learner/") else name.lower().replace(" ", "_")
 
 
 def _number(key: str, cell: str) -> float:

@@ -74,6 +74,9 @@ class MLflow:
             else nullcontext()
         ):
             self.client = self.mlflow.MlflowClient(uri)
+            known = self.client.get_experiment_by_name(experiment_name)
+            if known and known.lifecycle_stage == "deleted":  # its name stays taken, and it takes no runs
+                experiment_name = self._successor(experiment_name)
             with suppress(self.mlflow.MlflowException):  # it exists
                 self.client.create_experiment(
                     experiment_name, None if named else (home / "mlflow-artifacts").as_uri()
@@ -85,11 +88,11 @@ class MLflow:
             write_atomic(note, "\n".join(ids + held))
         self.id = held[0]
         # A parameter cannot change, so a larger budget shows only in experiment.json.
-        known = self.client.get_run(self.id).data.params
+        logged = self.client.get_run(self.id).data.params
         values = {
             _name(key): v if isinstance(v, str) else json.dumps(v) for key, v in flatten(experiment).items()
         }
-        new = [self.mlflow.entities.Param(key, value) for key, value in values.items() if key not in known]
+        new = [self.mlflow.entities.Param(key, value) for key, value in values.items() if key not in logged]
         self.client.log_batch(self.id, params=new)
         self.client.log_dict(self.id, experiment, "experiment.json")
         self.client.update_run(self.id, "RUNNING")
@@ -109,9 +112,18 @@ class MLflow:
         states = {"failed": "FAILED", "interrupted": "KILLED"}
         self.client.set_terminated(self.id, states.get(_stop_reason(self.run), "FINISHED"))
 
+    def _successor(self, name: str) -> str:
+        """The first of NAME-2, NAME-3 and so on that has not been deleted too."""
+        number = 2
+        while (known := self.client.get_experiment_by_name(f"{name}-{number}")) is not None:
+            if known.lifecycle_stage != "deleted":
+                break
+            number += 1
+        return f"{name}-{number}"
+
     def _holds(self, run_id: str) -> bool:
         try:
-            return bool(self.client.get_run(run_id))
+            return bool(self.client.get_run(run_id).info.lifecycle_stage != "deleted")
         except self.mlflow.MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise

@@ -58,10 +58,8 @@ def test_a_run_keeps_its_code_and_says_when_that_changes(project, tmp_path, capl
     edit(project / "own_helper.py", "2", "3")
     train(toy(model="own_model:Model", steps=128, seed=2), tmp_path / "runs/c", machine=LAPTOP)
     page = procgen_kit.report(tmp_path / "runs").read_text()
-    assert all(
-        words in page
-        for words in ("came from different code. own_helper.py", "a was resumed with other code")
-    )
+    assert "a was resumed with other code" in page
+    assert "3 run(s) of 2 setting(s)" in page  # the third has other code, so it is no seed of the others
 
 
 def test_an_exported_folder_plays_and_runs_its_code_only_if_asked(project, tmp_path, monkeypatch):
@@ -80,6 +78,7 @@ def test_an_exported_folder_plays_and_runs_its_code_only_if_asked(project, tmp_p
         )
 
     shutil.rmtree(project)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another user's"))
     forget_modules()
     with pytest.raises(Refused, match=r"needs own_model\.py.*PROCGEN_KIT_CODE=.*/agent/code"):
         load_policy(target)

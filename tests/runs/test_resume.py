@@ -19,7 +19,7 @@ from procgen_kit.runs.manifest import by_step, step_of
 from procgen_kit.runs.progress import read_rows
 from procgen_kit.scoring.rollout import rollout
 from procgen_kit.system.errors import Refused
-from procgen_kit.system.files import locked
+from procgen_kit.system.locks import locked
 from procgen_kit.training import run as runs
 
 EVERY_UPDATE = {"checkpoint_freq": 1, "keep_checkpoints_num": None}
@@ -142,29 +142,33 @@ def test_a_run_stored_in_format_1_loads_and_continues(tmp_path):
 
 
 def disk_fills_after(monkeypatch, saves):
-    def write(*arguments):
+    def write(*arguments, **options):
         if next(count) >= saves:
             raise OSError(errno.ENOSPC, "No space left on device")
-        real(*arguments)
+        real(*arguments, **options)
 
     count, real = itertools.count(), checkpoint.write
     monkeypatch.setattr(checkpoint, "write", write)
 
 
-def test_a_run_that_saved_nothing_is_not_finished_with_untrained_weights(tmp_path, monkeypatch):
+def test_a_run_that_saved_nothing_gets_its_whole_budget_again_unless_it_is_in_a_round(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         disk_fills_after(patch, 0)
         failed = train(toy(), tmp_path)
     assert (failed["env_steps"], failed["trained_steps"], failed["checkpoint"]) == (1024, 0, None)
-    with pytest.raises(Refused, match=r"all its learning is lost.*--fresh"):
+    with monkeypatch.context() as patch, pytest.raises(Refused, match="all its learning is lost"):
+        patch.setenv("PROCGEN_KIT_ROUND", "{}")
         train(toy(), tmp_path)
     assert not by_step(tmp_path / "checkpoints")
+    assert train(toy(), tmp_path)["trained_steps"] == 1024
+    assert len(list(tmp_path.glob("progress.csv.kept-*"))) == 1
 
 
-@pytest.mark.parametrize(("saves", "said"), [(0, "--fresh"), (2, "the last 64 was not saved")])
+@pytest.mark.parametrize(("saves", "said"), [(0, "the rest of its budget"), (2, "the last 64 was not saved")])
 def test_steps_that_no_saved_weights_learnt_from_are_spent_but_not_trained(
     tmp_path, monkeypatch, caplog, saves, said
 ):
+    monkeypatch.setenv("PROCGEN_KIT_ROUND", "{}")
     with monkeypatch.context() as patch:
         disk_fills_after(patch, saves)
         assert train(toy(top=EVERY_UPDATE), tmp_path)["trained_steps"] == 64 * saves
@@ -268,7 +272,7 @@ def test_the_best_checkpoint_is_kept_too(tmp_path, attribute, pick):
 
 
 def test_the_advice_for_a_locked_run_works(tmp_path):
-    with locked(tmp_path, ""), pytest.raises(Refused, match=r"with another --output\.$"):
+    with locked(tmp_path, ""), pytest.raises(Refused, match="with --fresh and without this --output"):
         train(toy(), tmp_path)
 
 
