@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from procgen_kit.envs.registration import register_games
+
 if TYPE_CHECKING:
     from procgen_kit import losses
     from procgen_kit.api.functions import report, rollout, train
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from procgen_kit.scoring.policy import load_policy
     from procgen_kit.system.errors import Failed, Refused
 
-__version__ = "1.2.0"
+__version__ = "2.0.0"
 __all__ = [
     "Agent",
     "Batch",
@@ -49,6 +51,9 @@ _HOMES = {
     "setting": "config.settings",
     "train": "api.functions",
 }
+
+
+register_games()  # for gymnasium.make("procgen_kit:procgen-coinrun-v0")
 
 
 def __getattr__(name: str) -> Any:

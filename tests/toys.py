@@ -199,7 +199,7 @@ class Lonely(impala.Agent):
 
     def loss(self, logits, values, batch):
         terms = super().loss(logits, values, batch)
-        if self._learner.steps == 2 and torch.distributed.get_rank() == 1:
+        if self._fitter.steps == 2 and torch.distributed.get_rank() == 1:
             fault(self.config.how)
             return {"loss": terms["loss"] + torch.inf}
         return terms
@@ -214,12 +214,12 @@ class Fixed(impala.Agent):
 
     def __init__(self, *args):
         super().__init__(*args)
-        count = self._learner.network.compute.learners
+        count = self._fitter.network.compute.learners
         self.rank, self.count = torch.distributed.get_rank() if count > 1 else 0, count
         self.scale = RewardScale(self.device, count)
 
     def update(self, batch):
-        rng, shape = torch.Generator().manual_seed(self._learner.steps), (8, 8)
+        rng, shape = torch.Generator().manual_seed(self._fitter.steps), (8, 8)
         whole = {
             key: torch.randn(shape, generator=rng) * torch.arange(1, 9)[:, None]
             for key in ("rewards", "values")

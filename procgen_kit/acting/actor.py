@@ -15,6 +15,7 @@ from procgen_kit.envs.wrappers import MergeActions
 from procgen_kit.learning.contract import no_past
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.tensors import Batch, to_tensor
+from procgen_kit.system import clock
 from procgen_kit.system.errors import Failed
 
 Rule = Callable[[Batch, Tensor | None], Tensor]  # an agent's `action_logits`, with its config
@@ -42,6 +43,8 @@ class Actor:
         self.past: Batch = {}  # empty unless the model is recurrent
         self.obs: Tensor | None = None  # the model's next input
         self.env_seconds = 0.0
+        self.truncated = np.zeros(0, bool)  # the envs whose episodes the last step cut off
+        self.final_obs: np.ndarray | None = None  # where it did so, if the env and its wrappers tell
 
     def attach(self, envs: VectorEnv) -> "Actor":
         """Takes wrapped envs. A frame stack whose frames no later wrapper reads moves to the device."""
@@ -55,7 +58,7 @@ class Actor:
         return self
 
     def unroll(self, out: Batch, played: dict[str, np.ndarray], levels: Callable[[], np.ndarray]) -> None:
-        """Fills `[envs, T, ...]` tables: `out` on the device, and `played` with what the games told."""
+        """Fills `[envs, T, ...]` tables: `out` on the device, and `played` with what the games returned."""
         count, length = played["dones"].shape
         obs = self._observation()
         noise = self.noise(length, count)
@@ -69,7 +72,12 @@ class Actor:
                 out[key][:, t] = chosen[key]
             played["levels"][:, t] = levels()
             # The step's one wait for the device, and all that comes back from it.
-            played["rewards"][:, t], played["dones"][:, t] = self._step(chosen["actions"].cpu().numpy())
+            rewards, ended = self._step(chosen["actions"].cpu().numpy())
+            played["rewards"][:, t] = rewards
+            played["dones"][:, t] = ended
+            if "final_obs" in out:
+                self._note_truncations(out, t, rewards, chosen["actions"])
+                played["final_discounts"][:, t] = self.truncated
             obs = self._observation()
         out["last_obs"][:] = obs
         out["last_value"][:] = self.look(obs, noise[0])["values"]
@@ -110,7 +118,7 @@ class Actor:
         inputs |= {"noise": noise} | (
             {"env_steps": self.env_steps} if self.rule and self.temperature is None else {}
         )
-        compute.pulse.beat()
+        compute.watchdog.beat()
         return compute.graphs.run((self.network, self.rule), self._decide, inputs, self.network.model)
 
     def choose(self, obs: Tensor, noise: Tensor, rows: Tensor | None = None) -> Batch:
@@ -141,6 +149,23 @@ class Actor:
         kept: Batch = {key: outputs[key] for key in ("values", "memory") if key in outputs}
         return {"actions": (logits + inputs["noise"]).argmax(-1), "logits": logits, **kept}
 
+    def _note_truncations(self, out: Batch, t: int, rewards: np.ndarray, actions: Tensor) -> None:
+        """Records the observation that followed step `t` in its own episode, and that one's value.
+
+        Where it is not known, the step's own observation stands for it.
+        """
+        out["final_obs"][:, t] = out["obs"][:, t]
+        out["final_values"][:, t] = out["values"][:, t]
+        if self.final_obs is not None:
+            out["final_obs"][:, t] = to_tensor(self.final_obs, device=self.device)
+            inputs = {"obs": out["final_obs"][:, t]}
+            if self.past:
+                inputs["memory"] = self.past["memory"]
+                inputs["starts"] = torch.zeros_like(self.past["starts"])
+                inputs["prev_actions"] = actions[:, None]
+                inputs["prev_rewards"] = to_tensor(rewards.astype(np.float32)[:, None], device=self.device)
+            out["final_values"][:, t] = self.network.infer(inputs)["values"]
+
     def _observation(self) -> Tensor:
         if self.obs is None:
             self.forget(self.envs.num_envs)
@@ -149,11 +174,13 @@ class Actor:
 
     def _step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rewards, and which episodes ended."""
-        now = self.network.compute.pulse.now
-        started = now()
-        obs, rewards, terminated, truncated, _ = self.envs.step(actions)
-        self.obs = self._uploaded(obs, ended := terminated | truncated)
-        self.env_seconds += now() - started
+        started = clock.now()
+        obs, rewards, terminated, truncated, info = self.envs.step(actions)
+        ended = terminated | truncated
+        self.truncated = truncated & ~terminated
+        self.final_obs = info.get("final_obs") if self.truncated.any() else None
+        self.obs = self._uploaded(obs, ended)
+        self.env_seconds += clock.now() - started
         self.observe(rewards, ended)
         return rewards, ended
 

@@ -7,20 +7,20 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
 
 from procgen_kit.acting.actor import Actor, Rule
+from procgen_kit.acting.meter import Episode, Meter, OutOfSteps
 from procgen_kit.config.layout import split
 from procgen_kit.config.schema import Experiment
 from procgen_kit.envs.assembly import make_base, wrap
 from procgen_kit.envs.levels import ChosenLevels
-from procgen_kit.envs.wrappers import Step
+from procgen_kit.envs.state import WrapperState, load_state, state_of
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.tensors import Allocator, Batch, to_tensor
-from procgen_kit.system.threads import Pulse
+from procgen_kit.system import clock
 
 MIN_ENVS_PER_LANE = 4
-Episode = tuple[float, int, int]  # its raw return, its length in game steps, and its game's index
 
 
 def derive_seed(*parts: int) -> int:
@@ -34,6 +34,8 @@ class Request:
     allowance: int  # the most game steps that it may cost
     env_steps: int = 0  # played before it
     level_weights: np.ndarray | None = None
+    time_share: float = 0.0  # of the run's time limit, that is spent
+    wrapper_state: WrapperState = field(default_factory=dict)  # for envs that have not played yet
 
 
 @dataclass
@@ -46,7 +48,9 @@ class Sample:
     env_seconds: float = 0.0
     inference_seconds: float = 0.0
     transfer_seconds: float = 0.0
+    learning_seconds: float = 0.0  # if it was learnt from as it was played
     unfinished_return: float = 0.0  # the mean of the episodes under way
+    wrapper_state: WrapperState = field(default_factory=dict)  # of the first set of envs
 
 
 def joined(shares: Sequence[Sample]) -> Sample:
@@ -58,48 +62,8 @@ def joined(shares: Sequence[Sample]) -> Sample:
         fmean(share.env_seconds for share in shares),
         fmean(share.inference_seconds for share in shares),
         unfinished_return=fmean(share.unfinished_return for share in shares),
+        wrapper_state=shares[0].wrapper_state,
     )
-
-
-class _OutOfSteps(BaseException):
-    pass
-
-
-class _Meter(VectorWrapper):
-    """Lies beneath all wrappers, where it counts true steps and rewards, and enforces the budget."""
-
-    def __init__(self, env: VectorEnv, pulse: Pulse, games: np.ndarray) -> None:
-        super().__init__(env)
-        self.games = games  # the index of each env's
-        self.pulse = pulse
-        self.steps = 0
-        self.limit = float("inf")
-        self.episodes: list[Episode] = []
-        self.running = np.zeros(env.num_envs)
-        self.lengths = np.zeros(env.num_envs, int)
-        self.levels = np.full(env.num_envs, -1)
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        self.running[:] = self.lengths[:] = 0
-        obs, info = self.env.reset(**kwargs)
-        self.levels[:] = info.get("level_seed", -1)
-        return obs, info
-
-    def step(self, actions: Any) -> Step:
-        if self.steps + self.num_envs > self.limit:
-            raise _OutOfSteps
-        self.pulse.beat()
-        self.steps += self.num_envs
-        result = _, rewards, terminated, truncated, info = self.env.step(actions)
-        self.running += rewards
-        self.lengths += 1
-        self.levels[:] = info.get("level_seed", -1)
-        if (ended := terminated | truncated).any():
-            self.episodes += zip(
-                *(each[ended].tolist() for each in (self.running, self.lengths, self.games)), strict=True
-            )
-            self.running[ended] = self.lengths[ended] = 0
-        return result
 
 
 @dataclass
@@ -107,7 +71,7 @@ class _Group:
     """The envs that one lane plays."""
 
     first: int
-    meter: _Meter
+    meter: Meter
     actor: Actor
     discounted: np.ndarray  # each env's discounted return so far, by which rewards are normalised
 
@@ -128,6 +92,7 @@ class Sampler:
         self.config = config
         self.network = network
         self.num_envs = num_envs
+        self.may_truncate = not experiment.games
         self.allocators: dict[str, Allocator] = defaultdict(lambda: Allocator(network.compute.device))
         self.groups: list[_Group] = []
         sizes = split(num_envs, max(1, min(network.compute.lanes.width, num_envs // MIN_ENVS_PER_LANE)))
@@ -141,7 +106,7 @@ class Sampler:
             else:
                 dealt = {"env_name": names[games[0] :] + names[: games[0]]} if names else {}
                 envs = make_base(experiment, size, env_seed, config.env_threads, **dealt)
-            meter = _Meter(envs, network.compute.pulse, games)
+            meter = Meter(envs, network.compute.watchdog, games)
             actor = Actor(network, rule, action_seed).attach(wrap(meter, config.wrappers, names))
             self.groups.append(_Group(first, meter, actor, np.zeros(size, np.float32)))
 
@@ -156,31 +121,32 @@ class Sampler:
         batch, played = self._allocate(unrolls)
 
         def play(group: _Group) -> Sample:
-            started = compute.pulse.now()
+            started = clock.now()
             meter = group.meter
             actor = group.actor
-            meter.episodes = []
-            actor.env_seconds = 0.0
             before = meter.steps
+            self._prepare(group, request)
             is_whole = True
-            meter.limit = meter.steps + request.allowance * meter.num_envs // self.num_envs
-            if isinstance(meter.env, ChosenLevels):
-                meter.env.weights = request.level_weights
-            actor.env_steps.fill_(request.env_steps)
             try:
                 for start in range(group.first, unrolls, self.num_envs):
                     rows = slice(start, start + meter.num_envs)
-                    told = {key: array[rows] for key, array in played.items()}
+                    own = {key: array[rows] for key, array in played.items()}
                     actor.unroll(
-                        {key: tensor[rows] for key, tensor in batch.items()}, told, lambda: meter.levels
+                        {key: tensor[rows] for key, tensor in batch.items()}, own, lambda: meter.levels
                     )
-                    told["games"][:] = meter.games[:, None]
-                    self._discount(group, told)
-            except _OutOfSteps:
+                    own["games"][:] = meter.games[:, None]
+                    self._discount(group, own)
+            except OutOfSteps:
                 is_whole = False
-            inference_seconds = compute.pulse.now() - started - actor.env_seconds
-            seconds = (actor.env_seconds, inference_seconds, 0.0)
-            return Sample(is_whole, meter.steps - before, meter.episodes, *seconds, meter.running.mean())
+            return Sample(
+                is_whole,
+                meter.steps - before,
+                meter.episodes,
+                env_seconds=actor.env_seconds,
+                inference_seconds=clock.now() - started - actor.env_seconds,
+                unfinished_return=meter.running.mean(),
+                wrapper_state=state_of(actor.envs),
+            )
 
         with self.network.unchanged():
             sample = joined(list(compute.lanes.map(play, self.groups)))
@@ -190,11 +156,25 @@ class Sampler:
         for group in self.groups:
             group.actor.envs.close()
 
-    def _discount(self, group: _Group, told: dict[str, np.ndarray]) -> None:
+    def _prepare(self, group: _Group, request: Request) -> None:
+        meter = group.meter
+        if not meter.steps:
+            load_state(group.actor.envs, request.wrapper_state)
+        meter.episodes = []
+        meter.limit = meter.steps + request.allowance * meter.num_envs // self.num_envs
+        if isinstance(meter.env, ChosenLevels):
+            meter.env.weights = request.level_weights
+        group.actor.env_seconds = 0.0
+        group.actor.env_steps.fill_(request.env_steps)
+
+    def _discount(self, group: _Group, played: dict[str, np.ndarray]) -> None:
         gamma = self.config.gamma if (own := self.config.normalize_rewards_gamma) is None else own
-        for t, (rewards, ended) in enumerate(zip(told["rewards"].T, told["dones"].T, strict=True)):
-            told["discounted_returns"][:, t] = gamma * group.discounted + rewards
-            group.discounted = told["discounted_returns"][:, t] * ~ended
+        for t, (rewards, ended) in enumerate(zip(played["rewards"].T, played["dones"].T, strict=True)):
+            played["discounted_returns"][:, t] = gamma * group.discounted + rewards
+            group.discounted = played["discounted_returns"][:, t] * ~ended
+        # An end that is reported late comes with a step that is no part of the episode, and takes no time.
+        if self.may_truncate and not group.meter.metadata["ends_late"]:
+            played["final_discounts"] *= self.config.gamma
 
     def _allocate(self, unrolls: int) -> tuple[Batch, dict[str, np.ndarray]]:
         (frame, actions) = self.network.spaces
@@ -211,9 +191,12 @@ class Sampler:
             tables |= {"memory": ((unrolls, size), np.float32), "last_reward": ((unrolls, 1), np.float32)}
             tables |= {"starts": (steps, bool), "prev_actions": (steps, np.int64)}
             tables["prev_rewards"] = (steps, np.float32)
-        told: dict[str, Any] = {"rewards": np.float32, "dones": bool, "discounted_returns": np.float32}
-        told |= {"levels": np.int64, "games": np.int64}
+        played: dict[str, Any] = {"rewards": np.float32, "dones": bool, "discounted_returns": np.float32}
+        played |= {"levels": np.int64, "games": np.int64}
+        if self.may_truncate:
+            tables |= {"final_obs": tables["obs"], "final_values": tables["values"]}
+            played["final_discounts"] = np.float32
         return (
             {key: self.allocators[key].empty(shape, dtype) for key, (shape, dtype) in tables.items()},
-            {key: np.empty(steps, dtype) for key, dtype in told.items()},
+            {key: np.empty(steps, dtype) for key, dtype in played.items()},
         )

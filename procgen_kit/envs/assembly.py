@@ -1,7 +1,7 @@
 """Puts an experiment's envs together: the game, then the kit's bookkeeping, then the wrappers."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -9,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from procgen_kit.config.names import WRAPPERS
 from procgen_kit.config.schema import PROCGEN, Experiment
+from procgen_kit.envs import truncation
 from procgen_kit.envs.procgen import make_envs
 from procgen_kit.envs.wrappers import Step
 from procgen_kit.system.errors import Refused
@@ -23,20 +24,25 @@ def make_base(
     if experiment.env == PROCGEN:
         return make_envs(env_config, num_envs, seed, threads=threads)
     seed %= 2**31 - num_envs
-    envs = import_target(experiment.env)(env_config, num_envs, seed)
+    envs = experiment.load(experiment.env)(env_config, num_envs, seed)
     if not isinstance(envs, VectorEnv) or envs.num_envs != num_envs:
         raise Refused(f"env: {experiment.env} must return a gymnasium VectorEnv of num_envs envs.")
     return _CustomEnvs(envs, seed)
 
 
-def wrap(envs: VectorEnv, wrappers: list[dict[str, dict[str, Any]]], games: Sequence[str] = ()) -> VectorEnv:
+def wrap(
+    envs: VectorEnv,
+    wrappers: list[dict[str, dict[str, Any]]],
+    games: Sequence[str] = (),
+    load: Callable[[str], Any] = import_target,
+) -> VectorEnv:
     """`games` are those that the policy trains on, if the envs may show others."""
     if wrappers:
         envs = _BeneathWrappers(envs, games)
     for entry in wrappers:
         ((name, options),) = entry.items()
         if name not in WRAPPERS:
-            envs = import_target(name)(envs, **options)
+            envs = _wrap_in_users(load(name), envs, options, may_truncate=not games)
             continue
         try:
             envs = import_target(WRAPPERS[name])(envs, **options)
@@ -52,7 +58,16 @@ def wrap(envs: VectorEnv, wrappers: list[dict[str, dict[str, Any]]], games: Sequ
     return envs
 
 
+def _wrap_in_users(wrapper: Any, envs: VectorEnv, options: dict[str, Any], may_truncate: bool) -> VectorEnv:
+    if not may_truncate:
+        return cast(VectorEnv, wrapper(envs, **options))
+    beneath = truncation.Remembered(envs)
+    return truncation.Carried(wrapper(beneath, **options), beneath)
+
+
 class _BeneathWrappers(VectorWrapper):
+    is_beneath_wrappers = True
+
     def __init__(self, env: VectorEnv, games: Sequence[str]) -> None:
         super().__init__(env)
         # Gymnasium's observation wrappers refuse same-step resets, which need nothing from them.
@@ -74,6 +89,7 @@ class _CustomEnvs(VectorWrapper):
         self.ends_late = mode == AutoresetMode.NEXT_STEP and not takes_mask
         self.resets_by_hand = mode != AutoresetMode.SAME_STEP and not self.ends_late
         self.ending = np.zeros((2, env.num_envs), bool)
+        self.metadata = {**env.metadata, "ends_late": self.ends_late}
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         seed = self.first_seed if seed is None else seed
@@ -83,8 +99,18 @@ class _CustomEnvs(VectorWrapper):
 
     def step(self, actions: Any) -> Step:
         obs, rewards, terminated, truncated, info = self.env.step(actions)
-        if self.ends_late:
-            (terminated, truncated), self.ending = self.ending, np.stack([terminated, truncated])
+        final = None
+        if self.ends_late:  # the observation before this step was the episode's last
+            late = self.ending
+            self.ending = np.stack([terminated, truncated])
+            terminated, truncated = late
         elif self.resets_by_hand and np.any(ended := terminated | truncated):
+            final = np.array(obs)
             obs, _ = self.env.reset(options={"reset_mask": ended})
+        elif truncated.any() and truncation.FINAL in info:
+            final = np.array(obs)
+            final[truncated] = np.stack(info[truncation.FINAL][truncated])
+        info = {key: value for key, value in info.items() if key != truncation.FINAL}
+        if final is not None:
+            info[truncation.FINAL] = final
         return obs, rewards, terminated, truncated, info

@@ -12,7 +12,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from procgen_kit.config.checking import Checker
-from procgen_kit.config.games import FRAME_SHAPE, FRAMES_PER_SECOND, NUM_ACTIONS, EnvConfig
+from procgen_kit.config.games import (
+    CANNOT_DIE,
+    FRAME_SHAPE,
+    FRAMES_PER_SECOND,
+    NUM_ACTIONS,
+    EnvConfig,
+    step_limit,
+)
 from procgen_kit.config.legacy import drop_legacy_keys
 from procgen_kit.config.reader import Document
 from procgen_kit.envs.wrappers import Step
@@ -105,12 +112,14 @@ class ProcgenEnvs(GameSpaces):
         # How each env's last episode ended. The referee reads it.
         self.outcomes = np.full(num_envs, "died", object)
         self._frames: np.ndarray | None = None
+        self._lengths = np.zeros(num_envs, int)  # EnvPool's own limit is not the game's in every mode
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         self._check_usable()
         if seed is not None:  # a pool's seeds are fixed when it is built
             self._pool = make_pool(self._config, self.num_envs, seed, self._threads)
         obs, info = self._pool.reset()
+        self._lengths[:] = 0
         self._frames = obs
         return obs, {"level_seed": info["level_seed"]}
 
@@ -122,11 +131,12 @@ class ProcgenEnvs(GameSpaces):
         # The original knows one kind of end. EnvPool would reset a step late and drop an action.
         ended = terminated | truncated
         levels = info["level_seed"]
+        self._lengths += 1
         if ended.any():
-            outcomes = np.where(
-                info["prev_level_complete"], "completed", np.where(truncated, "timeout", "died")
-            )
-            self.outcomes[ended] = outcomes[ended]
+            is_late = self._lengths >= step_limit(self.game, self._config.distribution_mode)
+            failures = np.where(is_late | (self.game in CANNOT_DIE), "timeout", "died")
+            self.outcomes[ended] = np.where(info["prev_level_complete"], "completed", failures)[ended]
+            self._lengths[ended] = 0
             first, started = self._pool.reset(np.flatnonzero(ended).astype(np.int32))
             obs[started["env_id"]] = first
             levels[started["env_id"]] = started["level_seed"]

@@ -39,6 +39,10 @@ class FrameStack(VectorWrapper):
 
     def step(self, actions: Any) -> Step:
         obs, rewards, terminated, truncated, info = self.env.step(actions)
+        if "final_obs" in info:
+            final = torch.as_tensor(info["final_obs"], device=self.history[0].device)
+            stacked = torch.cat(self.parts([*self.history[1:], final]), -1)
+            info = {**info, "final_obs": stacked.cpu().numpy()}
         return self._stacked(obs, terminated | truncated), rewards, terminated, truncated, info
 
     def push(self, frame: Tensor, starts: np.ndarray) -> Tensor:
@@ -50,14 +54,14 @@ class FrameStack(VectorWrapper):
                 for older in self.history[:-1]:
                     older[row] = frame[row]
         if frame.is_cuda:
-            return torch.cat(self.parts(), -1)
+            return torch.cat(self.parts(self.history), -1)
         # A CPU is slow to join so short an axis, and three times as fast a channel at a time.
         return torch.from_numpy(
-            np.stack([plane.numpy() for part in self.parts() for plane in part.unbind(-1)], -1)
+            np.stack([plane.numpy() for part in self.parts(self.history) for plane in part.unbind(-1)], -1)
         )
 
-    def parts(self) -> list[Tensor]:
-        return [self.history[index] for index in self.keep]
+    def parts(self, history: list[Tensor]) -> list[Tensor]:
+        return [history[index] for index in self.keep]
 
     def _stacked(self, obs: np.ndarray, starts: np.ndarray) -> np.ndarray:
         return (
@@ -75,6 +79,6 @@ class FrameDifference(FrameStack):
             raise ValueError("it needs uint8 frames")
         super().__init__(env, frames=2)
 
-    def parts(self) -> list[Tensor]:
-        before, now = self.history
+    def parts(self, history: list[Tensor]) -> list[Tensor]:
+        before, now = history
         return [now, ((now.short() - before + 256) >> 1).byte()]

@@ -35,13 +35,22 @@ class ActionRepeat(VectorWrapper):
         total = self.owed
         self.owed = np.zeros_like(self.owed)
         ended = np.zeros(self.num_envs, bool)
+        cut_off = np.zeros(self.num_envs, bool)
+        final = None
         for _ in range(self.repeats):
             played = actions if self.noop is None else np.where(ended, self.noop, actions)
             obs, rewards, terminated, truncated, info = self.env.step(played)
             total += rewards * ~ended
             self.owed += rewards * ended
+            now_cut_off = truncated & ~terminated & ~ended
+            if now_cut_off.any() and "final_obs" in info:
+                final = np.array(obs) if final is None else final
+                final[now_cut_off] = info["final_obs"][now_cut_off]
+            cut_off |= now_cut_off
             ended |= terminated | truncated
-        return obs, total, ended, np.zeros_like(ended), info
+        if final is not None:
+            info = {**info, "final_obs": final}
+        return obs, total, ended & ~cut_off, cut_off, info
 
 
 class MergeActions(VectorWrapper):

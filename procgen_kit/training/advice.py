@@ -44,7 +44,7 @@ def profile(counters: Counters, overlapped: bool, on_gpu: bool) -> dict[str, Any
     elif side == "learner" and on_gpu:
         advice = "More workers will not help. Try torch_compile: true, a larger minibatch, or fewer passes."
     elif side in ("env", "inference"):
-        beside = "Env and inference run beside learning, and together keep it waiting. " * overlapped
+        beside = "Env and inference run beside learning, and together keep it waiting. " if overlapped else ""
         advice = f"{beside}{advice} `tune` finds the best."
     return {"time_split": seconds, "bottleneck": side, "advice": advice}
 
@@ -85,6 +85,7 @@ class SpeedWatch:
                 f"This run will miss its step budget: at {average:,.0f} steps/s it reaches about "
                 f"{reach:,.0f} of {self.stop.timesteps_total:,} steps in {duration(limit)}. It needs "
                 f"{self.stop.timesteps_total / limit:,.0f} steps/s. Outside a competition, raise "
-                "stop.time_total_s. Otherwise try `tune`, or a small model, as in experiments/cpu.yaml."
+                "stop.time_total_s. Otherwise try `tune`, a smaller model or fewer passes. Its schedules "
+                "will speed up, so that they end in time."
             )
         return found

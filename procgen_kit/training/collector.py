@@ -19,13 +19,14 @@ SETTLE_SECONDS = 1.0  # for a cancelled batch to end
 
 
 class Collector(Protocol):
-    """Does the work of the methods of these names in `Learners`."""
+    def launch(self, request: Request, cost: int) -> None:
+        """Begins a batch of about `cost` game steps, with the weights as they are now."""
 
-    def launch(self, request: Request, cost: int) -> None: ...
+    def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]:
+        """Waits for it. Several learners each keep their own share, and return an empty batch."""
 
-    def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]: ...
-
-    def abandon(self) -> int: ...
+    def abandon(self) -> int:
+        """The game steps of a batch that will never be collected."""
 
     def close(self) -> None: ...
 
@@ -38,14 +39,14 @@ class LocalCollector:
     ) -> None:
         self.learning = self.acting = network
         self.device = network.compute.device
-        self.pulse = network.compute.pulse
+        self.watchdog = network.compute.watchdog
         self.thread: Threads | None = None
         if plan.layout.overlapped:
             with torch.random.fork_rng(devices=[]):
                 model = build_model(plan.experiment.config.model, plan.spaces, self.device)
-            compute = replace(network.compute, compiled=False, lanes=Threads(0, self.pulse))
+            compute = replace(network.compute, compiled=False, lanes=Threads(0, self.watchdog))
             self.acting = Network(model, plan.spaces, compute)
-            self.thread = Threads(1, self.pulse, self._prepare_thread)
+            self.thread = Threads(1, self.watchdog, self._prepare_thread)
         envs = plan.layout.envs[0]
         self.sampler = Sampler(plan.experiment, self.acting, plan.rule, envs, seed, chooses_levels, first_env)
         self.counted = 0
@@ -79,7 +80,7 @@ class LocalCollector:
             wait([self.playing], SETTLE_SECONDS)
         if self.thread:
             self.thread.close()
-        if not self.pulse.stuck and (self.playing is None or self.playing.done()):
+        if not self.watchdog.stuck and (self.playing is None or self.playing.done()):
             self.sampler.close()
 
     def _prepare_thread(self) -> None:

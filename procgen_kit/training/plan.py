@@ -3,7 +3,7 @@
 import math
 import secrets
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from procgen_kit.learning.tensors import CPU
 from procgen_kit.system import checks
 from procgen_kit.system.errors import Refused
 from procgen_kit.system.machine import Machine, gigabytes
-from procgen_kit.system.threads import START_SECONDS, Pulse
+from procgen_kit.system.threads import START_SECONDS, Watchdog
 
 COMPILE_SECONDS = 1200  # torch.compile gives no sign of life
 PROCESS_BYTES = 400 * 2**20  # Python with torch and the games
@@ -35,7 +35,7 @@ class Plan:
     spaces: Spaces  # of one wrapped env
     rule: Rule | None  # if the agent has its own way to choose actions
     notices: list[str]
-    may_widen: bool = False  # the precision was `auto`, so a model that fails in it may run in float32
+    float32_fallback: bool = False  # the precision was `auto`, so a model that fails in it may run in float32
 
     def __str__(self) -> str:
         config = self.experiment.config
@@ -48,7 +48,12 @@ class Plan:
 
     @property
     def learns_here(self) -> bool:
-        return self.layout.num_learners == 1
+        """Whether the kit's own learner runs in this process."""
+        return self.layout.num_learners == 1 and not self.is_rllibs
+
+    @property
+    def is_rllibs(self) -> bool:
+        return hasattr(self.experiment.agent_class(), "rllib_algorithm")
 
     @property
     def needs_ray(self) -> bool:
@@ -59,7 +64,7 @@ class Plan:
         config = self.experiment.config
         return max(config.stall_timeout_s, COMPILE_SECONDS if config.torch_compile else 0)
 
-    def compute(self, pulse: Pulse) -> Compute:
+    def compute(self, watchdog: Watchdog) -> Compute:
         config: Any = self.experiment.config
         graphs = Graphs(config.cuda_graphs)
         return Compute(
@@ -67,11 +72,11 @@ class Plan:
             config.precision,
             config.torch_compile,
             graphs,
-            pulse,
-            config.chunk_size,
+            watchdog,
+            config.fixed_chunk_size,
             self.layout.num_learners,
             onednn=self.device == CPU,
-            may_widen=self.may_widen,
+            float32_fallback=self.float32_fallback,
         )
 
     def warnings(self, run: Path) -> list[str]:
@@ -99,7 +104,8 @@ class Plan:
     @property
     def store_bytes(self) -> int:
         """The size of Ray's object store: room for the batches under way, and for weights."""
-        return 3 * self.batch_bytes * self.learns_here + 200 * 2**20
+        batches = 3 if self.learns_here else 8 if self.is_rllibs else 0
+        return batches * self.batch_bytes + 200 * 2**20
 
     @property
     def buffer_bytes(self) -> int:
@@ -114,15 +120,36 @@ class Plan:
         frames = self.batch_bytes * (4 if workers else 1) + minibatch + self.buffer_bytes
         others = workers if self.learns_here else self.layout.num_learners
         if self.machine.cluster is not None:
-            return frames * self.learns_here + PROCESS_BYTES
+            return PROCESS_BYTES + (frames if self.learns_here else 0)
         return frames + PROCESS_BYTES * (1 + others)
+
+
+def _for_rllib(layout: Layout, notices: list[str]) -> Layout:
+    """RLlib gives every runner as many envs, and decides by itself when they play."""
+    total = sum(layout.envs)
+    runners = max(count for count in range(1, len(layout.envs) + 1) if total % count == 0)
+    if runners < layout.num_workers:
+        notices.append(
+            f"Using {runners} worker(s), not {layout.num_workers}: RLlib needs equal shares of the envs."
+        )
+    return replace(
+        layout,
+        num_workers=min(runners, layout.num_workers),
+        num_envs_per_worker=total // runners,
+        num_gpus_per_worker=0,
+        env_threads=1,
+        envs=(total // runners,) * runners,
+        overlapped=False,
+    )
 
 
 def make_plan(experiment: Experiment, machine: Machine) -> Plan:
     layout, notices = choose_layout(experiment.config, machine)
-    resolved = experiment.with_config(
-        **layout.keys, **choose_device_keys(experiment, machine, layout.num_gpus > 0)
-    )
+    device_keys = choose_device_keys(experiment, machine, layout.num_gpus > 0)
+    if hasattr(experiment.agent_class(), "rllib_algorithm"):
+        layout = _for_rllib(layout, notices)
+        device_keys |= {"precision": "float32", "cuda_graphs": False, "torch_compile": False}
+    resolved = experiment.with_config(**layout.keys, **device_keys)
     config = resolved.config
     if config.seed is None:
         config.seed = secrets.randbelow(2**31)
@@ -131,7 +158,7 @@ def make_plan(experiment: Experiment, machine: Machine) -> Plan:
         with closing(wrap(make_base(resolved, 1, 0), config.wrappers, resolved.games)) as envs:
             return envs.single_observation_space, envs.single_action_space
 
-    spaces = Pulse().run(find_spaces, max(config.stall_timeout_s, START_SECONDS))
+    spaces = Watchdog().run(find_spaces, max(config.stall_timeout_s, START_SECONDS))
     rule = action_rule(resolved) if resolved.agent_class().action_logits is not Agent.action_logits else None
     plan = Plan(resolved, layout, machine, spaces, rule, notices, experiment.config.precision == "auto")
     if (games := len(resolved.games)) > (envs := sum(layout.envs)):
@@ -146,8 +173,8 @@ def make_plan(experiment: Experiment, machine: Machine) -> Plan:
         )
     if plan.buffer_bytes and not plan.learns_here:
         raise Refused(
-            f"config.num_learners: {experiment.run} keeps a buffer, which would be split over the learners, "
-            "and a checkpoint holds one learner's state. Use `num_learners: 1`."
+            f"config.num_learners: {', '.join(experiment.agents)} keeps a buffer, which would be split over "
+            "the learners, and a checkpoint holds one learner's state. Use `num_learners: 1`."
         )
     if plan.memory_needed > machine.memory:
         buffer = f" and the agent's buffer of {gigabytes(plan.buffer_bytes)}" if plan.buffer_bytes else ""

@@ -1,45 +1,46 @@
 """A model with its agent and its games. A run has one, or one in each learner's process."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
-from procgen_kit.acting.sampler import Request, Sample, derive_seed
+from procgen_kit.acting.sampler import derive_seed
+from procgen_kit.envs.state import WrapperState
 from procgen_kit.learning.contract import build_model
 from procgen_kit.learning.learner import Learner
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.tensors import Batch
 from procgen_kit.runs.checkpoint import Tensors
+from procgen_kit.scoring.playing import ALL_LEVELS, score
 from procgen_kit.scoring.policy import Policy
+from procgen_kit.system import project
 from procgen_kit.system.errors import Failed, Refused
-from procgen_kit.system.threads import Pulse
+from procgen_kit.system.threads import Watchdog
 from procgen_kit.training import process, transfer
 from procgen_kit.training.collector import Collector, LocalCollector
 from procgen_kit.training.plan import Plan
 
 
 class Learners(Protocol):
-    """What a trainer drives: one `Replica`, or the `LearnerGroup` of several in `cluster/learners.py`."""
+    """What a trainer drives: one `Replica`, or one of the stand-ins for it in `cluster/`."""
 
     @property
     def optimizer_steps(self) -> int: ...
 
-    def start_acting(self, seed: int) -> None: ...
+    def start_acting(self, seed: int) -> Collector: ...
 
-    def launch(self, request: Request, cost: int) -> None:
-        """Begins a batch of about `cost` game steps, with the weights as they are now."""
+    def level_weights(self) -> np.ndarray | None:
+        """Each training level's chance to be played next, if the agent chooses levels."""
 
-    def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]:
-        """Waits for it. Several learners each keep their own share, and return an empty batch."""
+    def learn(
+        self, batch: Batch, env_steps: int, lag: int, updates: int, time_share: float
+    ) -> dict[str, float]: ...
 
-    def abandon(self) -> int:
-        """The game steps of a batch that will never be collected."""
-
-    def learn(self, batch: Batch, env_steps: int, lag: int, updates: int) -> dict[str, float]: ...
-
-    def score(self, episodes: int) -> dict[str, Any]:
+    def score(self, episodes: int, wrapper_state: WrapperState) -> dict[str, Any]:
         """Plays unseen levels, the same ones each time, without touching anything that training uses."""
 
     def tensors(self) -> tuple[Batch, Batch]:
@@ -54,69 +55,44 @@ class Replica:
     def __init__(
         self,
         plan: Plan,
-        pulse: Pulse,
+        watchdog: Watchdog,
         initial: Tensors | None,
         make_collector: Callable[..., Collector] = LocalCollector,
     ) -> None:
         self.plan = plan
-        self.pulse = pulse
+        self.watchdog = watchdog
         self.make_collector = make_collector
         config: Any = plan.experiment.config
         self.config = config
         self.collector: Collector | None = None
-        process.seed_users_code(derive_seed(config.seed))
-        model = build_model(config.model, plan.spaces, plan.device)
-        if initial:
-            transfer.start_from(initial, model, plan)
-        transfer.freeze(model, config.freeze)
-        self.network = Network.checked(model, plan.spaces, plan.compute(pulse), config.learner_threads)
+        self.network = starting_network(plan, watchdog, initial)
         try:
+            experiment = plan.experiment
+            games = len(experiment.games) or 1
             self.learner = Learner(
-                plan.experiment.agent_class(), config, self.network, len(plan.experiment.games) or 1
+                experiment.agent_class(), config, self.network, games, experiment.stop.timesteps_total
             )
+            self.learn = self.learner.learn
             config.precision = self.network.precision
-            self._level_weights()
+            self.level_weights()
         except BaseException:
             self.close()
             raise
 
     @property
     def optimizer_steps(self) -> int:
-        return self.learner.steps
+        return self.learner.fitter.steps
 
-    def start_acting(self, seed: int) -> None:
-        self.learner.seed(seed)
+    def start_acting(self, seed: int) -> Collector:
+        self.learner.fitter.seed(seed)
         process.seed_users_code(derive_seed(seed))
-        self.collector = self.make_collector(
-            self.plan, self.network, seed, self.learner.agent.level_weights is not None
-        )
+        chooses_levels = self.learner.agent.level_weights is not None
+        self.collector = self.make_collector(self.plan, self.network, seed, chooses_levels)
+        return self.collector
 
-    def launch(self, request: Request, cost: int) -> None:
-        assert self.collector
-        request.level_weights = self._level_weights()
-        self.collector.launch(request, cost)
-
-    def collect(self, may_retry: Callable[[], bool]) -> tuple[Sample, Batch]:
-        assert self.collector
-        return self.collector.collect(may_retry)
-
-    def abandon(self) -> int:
-        return self.collector.abandon() if self.collector else 0
-
-    def learn(self, batch: Batch, env_steps: int, lag: int, updates: int) -> dict[str, float]:
-        return self.learner.learn(batch, env_steps, lag, updates)
-
-    def score(self, episodes: int) -> dict[str, Any]:
-        config = self.config
-        network = self.learner.network_of(self.learner.scored_model)
-        if self.plan.device.type == "cpu":  # as `rollout` plays, whatever kind of CPU this is
-            plain = replace(network.compute, precision="float32", compiled=False, onednn=False)
-            network = Network(network.model, network.spaces, plain)
-        with process.random_state_kept():
-            policy = Policy(self.plan.experiment, network, self.plan.rule)
-            return policy.score(
-                episodes, derive_seed(config.seed), config.env_threads, num_levels=0, start_level=0
-            )[0]
+    def score(self, episodes: int, wrapper_state: WrapperState) -> dict[str, Any]:
+        network = self.learner.fitter.network_of(self.learner.scored_model)
+        return test_score(self.plan, network, episodes, wrapper_state)
 
     def tensors(self) -> tuple[Batch, Batch]:
         self._wait_for_device()
@@ -132,18 +108,24 @@ class Replica:
     def close(self) -> None:
         self._stop_acting()
         self.network.compute.lanes.close()
-        if not self.pulse.stuck:
+        if not self.watchdog.stuck:
             self._wait_for_device()
             self.network.compute.graphs.close()
 
-    def _level_weights(self) -> Any:
+    def level_weights(self) -> np.ndarray | None:
         if (weights := self.learner.agent.level_weights) is None:
             return None
         count = self.config.env_config.get("num_levels") if len(self.plan.experiment.games) == 1 else 0
+        if not count and project.ROUND_VARIABLE in os.environ:
+            raise Refused(
+                f"run: {', '.join(self.plan.experiment.agents)} chooses among a limited number of levels, "
+                "and this round trains on all of them. Use another agent, or a round such as "
+                "generalization."
+            )
         if not count:
             raise Refused(
-                f"run: {self.plan.experiment.run} chooses levels, which needs one Procgen game and a limited "
-                "number of them. Set config.env_config.num_levels, for example to 200."
+                f"run: {', '.join(self.plan.experiment.agents)} chooses levels, which needs one Procgen "
+                "game and a limited number of them. Set config.env_config.num_levels, for example to 200."
             )
         weights = weights.detach().cpu().double()
         if weights.shape != (count,) or weights.min() < 0 or not 0 < weights.sum() < torch.inf:
@@ -157,5 +139,26 @@ class Replica:
 
     def _wait_for_device(self) -> None:
         """The caller's thread may be on another CUDA stream than the learner's."""
-        if self.plan.device.type == "cuda" and not self.pulse.stuck:
+        if self.plan.device.type == "cuda" and not self.watchdog.stuck:
             torch.cuda.synchronize(self.plan.device)
+
+
+def starting_network(plan: Plan, watchdog: Watchdog, initial: Tensors | None) -> Network:
+    config: Any = plan.experiment.config
+    process.seed_users_code(derive_seed(config.seed))
+    model = build_model(config.model, plan.spaces, plan.device)
+    if initial:
+        transfer.start_from(initial, model, plan)
+    transfer.freeze(model, config.freeze)
+    return Network.checked(model, plan.spaces, plan.compute(watchdog), config.learner_threads)
+
+
+def test_score(plan: Plan, network: Network, episodes: int, wrapper_state: WrapperState) -> dict[str, Any]:
+    config: Any = plan.experiment.config
+    if plan.device.type == "cpu":  # as `rollout` plays, whatever kind of CPU this is
+        plain = replace(network.compute, precision="float32", compiled=False, onednn=False)
+        network = Network(network.model, network.spaces, plain)
+    with process.random_state_kept():
+        policy = Policy(plan.experiment, network, plan.rule, wrapper_state)
+        result, _ = score(policy, episodes, derive_seed(config.seed), config.env_threads, ALL_LEVELS)
+    return result

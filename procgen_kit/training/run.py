@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import platform
 import signal
 import threading
@@ -15,15 +16,19 @@ from typing import Any
 
 import procgen_kit
 from procgen_kit.config.schema import Experiment
-from procgen_kit.runs import checkpoint, code, folder
+from procgen_kit.runs import checkpoint, code, folder, resuming, trust
 from procgen_kit.runs.best import BestCheckpoint
 from procgen_kit.runs.loggers import Loggers
-from procgen_kit.runs.progress import Counters, ProgressLog, Row
+from procgen_kit.runs.progress import Counters, ProgressLog, Row, read_rows
+from procgen_kit.runs.record import Record, write_record
+from procgen_kit.system import clock, project
 from procgen_kit.system.errors import Refused, describe
-from procgen_kit.system.files import FORMAT_VERSION, locked, read_json, write_json
+from procgen_kit.system.files import FORMAT_VERSION, read_json, set_aside, write_json
+from procgen_kit.system.locks import locked
 from procgen_kit.system.machine import cpu_name
 from procgen_kit.system.threads import Cancelled
 from procgen_kit.training import advice
+from procgen_kit.training.budget import spent_share
 from procgen_kit.training.plan import Plan
 from procgen_kit.training.trainer import Remote, Trainer
 
@@ -31,7 +36,6 @@ log = logging.getLogger(__name__)
 REPORT_SECONDS = 3.0
 CHECKPOINT_SECONDS = 120.0
 DISK_BYTES_PER_SECOND = 100e6  # assumed for a buffer, which grows from one save to the next
-START_AGAIN = "To start again with the whole budget, use --fresh, and a new folder if you gave --output."
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Hooks:
     on_report: Callable[[Row], None] = lambda row: None
     on_save: Callable[[], None] = lambda: None
     should_stop: Callable[[], bool] = lambda: False
-    pause_at: float = math.inf  # game steps after which it stops as if interrupted
+    pause_at: float = math.inf  # the share of the budget after which it stops as if interrupted
     on_signal: Callable[[int], None] = lambda number: None
     remote: Remote | None = None  # a trainer's, which also takes `log_file`
 
@@ -48,11 +52,10 @@ def run(asked: Experiment, plan: Plan, output: Path | None, fresh: bool, hooks: 
     """Trains, and returns the run's summary. A failure in training is a summary too."""
     for notice in plan.notices:
         log.info("%s", notice)
-    path = output or folder.choose(asked, fresh)
-    with locked(
-        path, f"Wait for it to end, or start another run with {'another --output' if output else '--fresh'}."
-    ):
-        used = folder.check_continues(path, asked, fresh)
+    path = output or folder.new_folder(resuming.stem_of(asked))
+    folder.refuse_links(path)
+    with locked(path, "Wait for it to end, or start another run with --fresh and without this --output."):
+        used = resuming.check_continues(path, asked, fresh)
         if used:
             plan.experiment.config.seed = used["config.seed"]
         stored = read_json(path / folder.SUMMARY)
@@ -77,7 +80,7 @@ class _Run:
         self.budget = self.trainer.budget
         self.checkpoint = saved.path if saved else None
         self.saved = replace(saved.counters) if saved else Counters()  # as that checkpoint has them
-        self.code = (read_json(path / folder.RECORD) or {}).get("code", [])
+        self.code = record.code if (record := Record.read(path)) else []
         self.best = BestCheckpoint(path, plan.experiment.checkpoint_score_attr)
 
     def execute(self, asked: Experiment) -> dict[str, Any]:
@@ -100,16 +103,18 @@ class _Run:
     def _train(self, asked: Experiment, stack: ExitStack) -> str:
         trainer = self.trainer
         budget = self.budget
-        if not (self.path / folder.RECORD).exists():
-            folder.record(self.path, asked, self.plan.experiment, self.code)
+        if not self.resumed:
+            write_record(self.path, asked, self.plan.experiment, self.code)
+            self._start_again_if_all_is_lost()
         self.progress = stack.enter_context(closing(ProgressLog(self.path)))
         counters = self._spent_so_far()
         try:
             trainer.build(self.resumed)
         finally:
             budget.resume(counters)
-        self.code = code.keep(self.path, asked.targets(), self.code, self.saved.env_steps)
-        folder.record(self.path, asked, self.plan.experiment, self.code)
+        self.code = code.keep(self.path, trainer.code, self.code, self.saved.env_steps)
+        write_record(self.path, asked, self.plan.experiment, self.code)
+        trust.note_trained(self.path, self.plan.experiment)
         # Until this stretch ends, the run counts as interrupted: a kill leaves no chance to say so.
         write_json(self.path / folder.SUMMARY, self._summary("interrupted", None))
         self.loggers = Loggers(self.path, self.plan.experiment)
@@ -126,6 +131,19 @@ class _Run:
         if budget.interrupted and counters.trained_steps < counters.env_steps:
             return "interrupted"
         return budget.ending() or ("interrupted" if budget.interrupted else "time")
+
+    def _start_again_if_all_is_lost(self) -> None:
+        """A run without a checkpoint has new weights, so it gets its whole budget.
+
+        A round allows no such thing.
+        """
+        if project.ROUND_VARIABLE not in os.environ and read_rows(self.path):
+            reason = "is of a run that left no checkpoint, which starts again with its whole budget"
+            for path in [self.path / "progress.csv", *self.path.glob("events.out.*")]:
+                if path.suffix == ".csv":
+                    set_aside(path, reason)
+                else:  # TensorBoard would draw both curves as one
+                    path.rename(path.with_name(path.name.replace("events.out.tfevents", "events-kept")))
 
     def _spent_so_far(self) -> Counters:
         """What was played after the last checkpoint counts against the budgets, but not as trained."""
@@ -148,8 +166,8 @@ class _Run:
             )
             no_steps = stop.timesteps_total - spent.env_steps < self.budget.batch_cost
             if no_steps or spent.train_seconds > 0.9 * (stop.time_total_s or math.inf):
-                raise Refused(f"{message} Its budget is used up. {START_AGAIN}")
-            log.warning("%s It goes on with new weights and the rest of its budget. %s", message, START_AGAIN)
+                raise Refused(f"{message} Its budget is used up.")
+            log.warning("%s It goes on with new weights and the rest of its budget.", message)
         return replace(spent, trained_steps=saved.trained_steps, updates=saved.updates)
 
     def _loop(self) -> None:
@@ -169,29 +187,33 @@ class _Run:
             by_clock = now - saved_at + budget.step_seconds > max(
                 CHECKPOINT_SECONDS, 10 * budget.save_seconds
             )
-            if by_count or by_clock or self.best.is_beaten_by(trainer.tested):
+            if by_count or by_clock or self.best.is_beaten_by(trainer.tally.tested):
                 self._save()
                 saved_at = now
-            due = first or bool(trainer.tested) or now - self.reported.train_seconds >= REPORT_SECONDS
+            due = first or bool(trainer.tally.tested) or now - self.reported.train_seconds >= REPORT_SECONDS
             if due or saved_at == now:
                 self._report()
             first = False
-            budget.interrupted |= self.hooks.should_stop() or counters.env_steps >= self.hooks.pause_at
+            budget.interrupted |= (
+                self.hooks.should_stop()
+                or spent_share(experiment.stop, vars(counters)) >= self.hooks.pause_at
+            )
             for warning in watch.warnings(counters):
                 log.warning("%s", warning)
 
     def _save(self) -> None:
         counters = self.trainer.counters
-        now = self.trainer.pulse.now
         if self.checkpoint is None or counters.env_steps != self.saved.env_steps:
-            started = now()
+            started = clock.now()
             keep = self.plan.experiment.keep_checkpoints_num
             self.checkpoint = checkpoint.add(self.path / "checkpoints", counters.env_steps, self.trainer.save)
             self.best.note(self.checkpoint, self._row())
             checkpoint.prune(self.checkpoint, keep, self.best.path)
             folder.set_scores_aside(self.path, self.checkpoint)
             self.saved = replace(counters)
-            self.budget.save_seconds = max(now() - started, self.plan.buffer_bytes / DISK_BYTES_PER_SECOND)
+            self.budget.save_seconds = max(
+                clock.now() - started, self.plan.buffer_bytes / DISK_BYTES_PER_SECOND
+            )
             self.hooks.on_save()
 
     def _row(self) -> Row:
@@ -202,12 +224,12 @@ class _Run:
         seconds = counters.train_seconds - before.train_seconds
         return {
             "env_steps": counters.env_steps,
-            **trainer.recent(),
+            **trainer.tally.recent(),
             "test_return": math.nan,
-            **trainer.tested,
+            **trainer.tally.tested,
             "steps_per_second": steps / max(seconds, 1e-9),
             **asdict(counters),
-            **{f"learner/{name}": value for name, value in trainer.metrics.items()},
+            **{f"learner/{name}": value for name, value in trainer.tally.metrics.items()},
         }
 
     def _report(self) -> None:
@@ -221,7 +243,7 @@ class _Run:
     def _summary(self, reason: str, error: str | None) -> dict[str, Any]:
         counters = self.trainer.counters
         layout = self.plan.layout
-        mean_return = self.trainer.recent()["mean_return"]
+        mean_return = self.trainer.tally.recent()["mean_return"]
         packages = {name: version(name) for name in ("torch", "ray", "envpool", "gymnasium", "numpy")}
         return {
             "run": str(self.path),

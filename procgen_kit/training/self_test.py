@@ -7,7 +7,7 @@ import torch
 
 import procgen_kit
 from procgen_kit.config.loader import Draft
-from procgen_kit.config.reader import Document
+from procgen_kit.system import project
 from procgen_kit.system.checks import Finding
 from procgen_kit.system.errors import describe
 from procgen_kit.system.machine import Machine, nvidia_hardware
@@ -18,15 +18,12 @@ from procgen_kit.training.trainer import Trainer
 WARM_UPDATES = 4
 TIMED_UPDATES = 4
 TOLERANCE = 0.05  # of the way that the weights have moved
-CONFIG = {
-    "model": {"custom_model": "impala_cnn", "custom_model_config": {"pooling": "max", "layer_norm": True}},
-    "env_config": {"env_name": "starpilot"},
-    "num_workers": 0,
-    "deterministic": True,
-    "train_batch_size": 1024,
-    "sgd_minibatch_size": 256,
-    "clip_param": 0.2,
-    "optimizer": "muon",
+# The default recipe, with a smaller batch.
+OVERRIDES = {
+    "config.env_config.env_name": "starpilot",
+    "config.num_workers": 0,
+    "config.deterministic": True,
+    "config.train_batch_size": 1024,
 }
 
 
@@ -54,9 +51,8 @@ def compare_graphs(machine: Machine) -> Finding:
 
 def _train(machine: Machine, graphs: bool) -> tuple[torch.Tensor, float, str | None]:
     """How the weights changed, the steps a second, and why no graph was used, if so."""
-    experiment, _ = Draft.of(
-        Document("doctor", {"doctor": {"config": CONFIG | {"cuda_graphs": graphs}}})
-    ).check()
+    draft = Draft.read(project.starter() / project.DEFAULT_EXPERIMENT)
+    experiment, _ = draft.with_values(OVERRIDES | {"config.cuda_graphs": graphs}).check()
     with closing(Trainer(make_plan(experiment, machine))) as trainer:
         trainer.build()
 

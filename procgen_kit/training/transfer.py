@@ -64,6 +64,10 @@ def freeze(model: nn.Module, prefixes: list[str]) -> None:
         raise Refused("config.freeze: it names every parameter, so nothing would learn. Leave some out.")
     for name in frozen:
         weights[name].requires_grad_(False)
+    for name, layer in model.named_modules():
+        has_statistics = any(True for _ in layer.buffers(recurse=False))
+        if has_statistics and f"{name}.".startswith(tuple(prefixes)):
+            contract.freeze_statistics(layer)
     if frozen:
         log.info("These do not learn: %s.", ", ".join(frozen))
 

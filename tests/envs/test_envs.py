@@ -261,3 +261,11 @@ def test_the_traces_replay_with_qts_wheel_alone(tmp_path):
     code += "print(open('/proc/self/maps').read())"
     loaded = set(re.findall(r"\S+libQt5Gui\S+", run([*hidden, sys.executable, "-c", code]).stdout))
     assert ["PyQt5" in path for path in loaded] == [True]
+
+
+@pytest.mark.parametrize(("game", "mode", "length"), [("plunder", "easy", 667), ("jumper", "memory", 2000)])
+def test_a_games_own_timer_is_no_death(game, mode, length):
+    envs = make_envs({"env_name": game, "distribution_mode": mode, "num_levels": 1}, 1, 0)
+    envs.reset()
+    steps = next(step for step in range(1, 5000) if envs.step(np.array([4]))[2][0])
+    assert (steps, envs.outcomes[0]) == (length, "timeout")

@@ -97,7 +97,7 @@ def test_an_action_means_the_same_in_another_game(bossfight):
     wrapped.reset(), plain.reset()
     for _ in range(5):
         assert np.array_equal(wrapped.step(np.arange(10))[0], plain.step(np.arange(10))[0])
-    assert policy.action_names[::3] == ["left+down", "down", "right+down", "D"]
+    assert policy.action_names[::3] == ["left+down", "down", "right+down", "fire"]
 
 
 def test_a_start_from_another_games_agent_goes_by_the_actions_meaning(bossfight, tmp_path, caplog):
@@ -109,8 +109,11 @@ def test_a_start_from_another_games_agent_goes_by_the_actions_meaning(bossfight,
     assert "auxiliary_value.weight: missing there, [1, 256] here" in caplog.text
     old, new = load_policy(bossfight), load_policy(tmp_path)
     frames = np.full((1, 64, 64, 3), 99, np.uint8)
-    was, now = (dict(zip(each.action_names, each.logits(frames)[0], strict=True)) for each in (old, new))
-    assert {name: now[name] for name in now if name in was} == pytest.approx(
-        {name: was[name] for name in now if name in was}
+    was, now = (
+        dict(zip(each.trained.game_actions(10), each.logits(frames)[0], strict=True)) for each in (old, new)
     )
-    assert now.keys() - was.keys() == {"A", "W", "S"}
+    shared = was.keys() & now.keys()
+    assert {action: now[action] for action in shared} == pytest.approx(
+        {action: was[action] for action in shared}
+    )
+    assert now.keys() - was.keys() == {10, 11, 12}

@@ -284,7 +284,7 @@ def test_logits_survive_saving_and_a_new_process_without_ray_or_pickle(tmp_path)
     assert isinstance(algorithm, Algorithm)
     assert algorithm.train()["num_env_steps_sampled_lifetime"] == 128
     obs = np.random.default_rng(0).integers(256, size=(4, 64, 64, 6), dtype=np.uint8)
-    expected = algorithm.get_module().forward_inference({"obs": torch.tensor(obs)})["action_dist_inputs"]
+    expected = algorithm.trainer.replica.network({"obs": torch.tensor(obs)})["logits"]
     algorithm.save_checkpoint(tmp_path)
     algorithm.stop()
     assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors"}
