@@ -14,7 +14,8 @@ head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 address=$(getent ahostsv4 "$head" | awk 'NR == 1 {print $1}'):$((20000 + SLURM_JOB_ID % 10000))
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n') # or anyone on the network could run code
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
-ray=(.venv/bin/ray start --block --num-cpus "$SLURM_CPUS_PER_TASK" --num-gpus "${SLURM_GPUS_ON_NODE:-0}")
+# A stock `ray start` would call cloud metadata addresses.
+ray=(.venv/bin/python -m procgen_kit.cluster.node --block --num-cpus "$SLURM_CPUS_PER_TASK" --num-gpus "${SLURM_GPUS_ON_NODE:-0}")
 ray+=(--min-worker-port 0 --max-worker-port 0 --object-store-memory 1000000000)
 on() { srun --overlap --cpus-per-task "$SLURM_CPUS_PER_TASK" "$@"; }
 

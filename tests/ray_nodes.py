@@ -1,4 +1,4 @@
-"""A real Ray cluster on one machine. It needs a network of its own, as a stock Ray calls out."""
+"""A real Ray cluster on one machine. It needs a network of its own, for the nodes' addresses."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from helpers import QUICK_START, wait_for
+from helpers import QUICK_START, ROOT, wait_for
 
 HEAD, SECOND = "10.99.0.1", "10.99.0.2"  # both on this network's loopback device
 ADDRESS = f"{HEAD}:6390"
@@ -19,11 +19,11 @@ ENV["RAY_health_check_period_ms"] = "300"  # or it takes Ray 15 s to believe in 
 
 def node(ip, scratch, *options):
     subprocess.run(["ip", "address", "replace", f"{ip}/32", "dev", "lo"], check=True)
-    command = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1", *options]
+    command = [sys.executable, "-m", "procgen_kit.cluster.node", "--block", "--num-cpus=1", *options]
     command += [f"--node-ip-address={ip}", "--object-store-memory=200000000"]
     log = Path(tempfile.mkstemp(dir=scratch)[1])
     process = psutil.Popen(
-        command, env={**ENV, "PYTHONUNBUFFERED": "1"}, stdout=log.open("w"), stderr=sys.stderr
+        command, cwd=ROOT, env={**ENV, "PYTHONUNBUFFERED": "1"}, stdout=log.open("w"), stderr=sys.stderr
     )
     wait_for(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
     assert process.poll() is None

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.config.schema import Experiment
+from procgen_kit.runs import resuming
 from procgen_kit.system.machine import Machine, this_machine
 from procgen_kit.training.plan import Plan, make_plan
 from procgen_kit.training.run import Hooks, run
@@ -20,6 +21,10 @@ def train(
     machine: Machine | None = None,
     **hooks: Any,
 ) -> dict[str, Any]:
+    if not (output or fresh):
+        output = resuming.unfinished_run(experiment)
+    if output and not fresh:
+        experiment = resuming.as_begun(experiment, output)
     with planned(experiment, machine, ray_address) as plan:
         if plan.needs_ray:
             from procgen_kit.cluster.remote import remote

@@ -8,8 +8,6 @@ from typing import Any
 import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.core.columns import Columns
-from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.tune import PlacementGroupFactory
 
 from procgen_kit.cluster.remote import remote
@@ -22,7 +20,6 @@ from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
 from procgen_kit.system.machine import this_machine
 from procgen_kit.training.plan import Plan, make_plan
-from procgen_kit.training.replica import Replica
 from procgen_kit.training.trainer import Trainer
 
 MODULE_ID = "default_policy"
@@ -50,19 +47,6 @@ class ProcgenConfig(AlgorithmConfig):
         return self
 
 
-class ProcgenModule(TorchRLModule):
-    """The learner's model, under RLlib's names."""
-
-    def setup(self) -> None:
-        options: Any = self.model_config
-        self.network = options["network"]
-        self.model = self.network.model
-
-    def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        outputs = self.network(batch)
-        return {Columns.ACTION_DIST_INPUTS: outputs["logits"], Columns.VF_PREDS: outputs["values"]}
-
-
 class ProcgenAlgorithm(Algorithm):
     """Trains any agent. Its config is `{"experiment": FILE, "set": {DOTTED_KEY: VALUE}}`."""
 
@@ -86,6 +70,10 @@ class ProcgenAlgorithm(Algorithm):
     def from_checkpoint(cls, path: Any, *args: Any, **kwargs: Any) -> "ProcgenAlgorithm":
         """Goes on from a run, a checkpoint's folder, or a checkpoint of Tune's."""
         saved = checkpoint.find(Path(getattr(path, "path", path)))
+        if saved.with_code(training=True).code:
+            raise Refused(
+                f"The code that trained {saved.path} has changed since. Restore it to go on from there."
+            )
         experiment, _ = Draft.of(Document(str(saved.path), saved.manifest["experiment"])).check()
         algorithm = cls(plan=make_plan(experiment.with_config(initial_weights=None), this_machine()))
         algorithm.trainer.load(saved)
@@ -101,10 +89,12 @@ class ProcgenAlgorithm(Algorithm):
     def step(self) -> dict[str, Any]:
         self.training_step()
         trainer = self.trainer
-        recent = self.trainer.recent()
-        tested = {"evaluation": {"env_runners": {"episode_return_mean": trainer.tested.get("test_return")}}}
+        recent = trainer.tally.recent()
+        tested = {
+            "evaluation": {"env_runners": {"episode_return_mean": trainer.tally.tested.get("test_return")}}
+        }
         if math.isnan(recent["mean_return"]):  # a searcher cannot rank NaN
-            recent["mean_return"] = trainer.unfinished_return
+            recent["mean_return"] = trainer.tally.unfinished_return
         return {
             **asdict(trainer.counters),
             "num_env_steps_sampled_lifetime": trainer.counters.env_steps,
@@ -113,8 +103,8 @@ class ProcgenAlgorithm(Algorithm):
                 "episode_return_mean": recent["mean_return"],
                 "episode_len_mean": recent["episode_length"],
             },
-            "learners": {MODULE_ID: trainer.metrics},
-            **(tested if trainer.tested else {}),
+            "learners": {MODULE_ID: trainer.tally.metrics},
+            **(tested if trainer.tally.tested else {}),
             "done": trainer.finished,
         }
 
@@ -128,12 +118,8 @@ class ProcgenAlgorithm(Algorithm):
             "env_runners": {"episode_return_mean": result["mean_return"], "num_episodes": result["episodes"]}
         }
 
-    def get_module(self, module_id: str = MODULE_ID) -> ProcgenModule:
-        observations, actions = self.trainer.plan.spaces
-        if not isinstance(replica := self.trainer.replica, Replica):
-            raise Refused("The model is in the learners' processes. Save a checkpoint, and use load_policy.")
-        options = {"network": replica.network}
-        return ProcgenModule(observation_space=observations, action_space=actions, model_config=options)
+    def get_module(self, module_id: str = MODULE_ID) -> None:
+        raise Refused("This algorithm has no RLModule. Save a checkpoint, and use procgen_kit.load_policy.")
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         self.trainer.save(Path(checkpoint_dir))

@@ -81,14 +81,8 @@ class Grid:
             for seed in (
                 [] if faults else range(first.config.seed or 0, (first.config.seed or 0) + self.seeds)
             ):
-                name = "_".join(
-                    [
-                        slug(first.game),
-                        *[f"sample{number}"] * bool(self.samples),
-                        *_labels(varied),
-                        f"seed{seed}",
-                    ]
-                )
+                sample = [f"sample{number}"] if self.samples else []
+                name = "_".join([slug(first.game), *sample, *_labels(varied), f"seed{seed}"])
                 trials[name] = Trial(
                     name, draft.with_values({"config.seed": seed}).check()[0], varied, number
                 )

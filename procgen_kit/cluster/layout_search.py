@@ -42,7 +42,7 @@ def measure(plan: Plan, seconds: float, deadline: float, remote: Remote | None) 
     plan.experiment.config.evaluation_interval = None
     marks: list[tuple[float, int]] = []
     with closing(Trainer(plan, remote)) as trainer, suppress(Cancelled):
-        trainer.pulse.cancel(deadline - time.monotonic())
+        trainer.watchdog.cancel(deadline - time.monotonic())
         trainer.build()
         trainer.start_acting()
         marks.append((time.monotonic(), 0))

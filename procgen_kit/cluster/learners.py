@@ -25,11 +25,13 @@ from procgen_kit.acting.actor import action_rule
 from procgen_kit.acting.sampler import Request, Sample, derive_seed, joined
 from procgen_kit.cluster.session import RaySession, check_node, on_this_node, visible_gpus
 from procgen_kit.config.schema import Experiment
+from procgen_kit.envs.state import WrapperState
 from procgen_kit.learning.averaging import PeerLost
 from procgen_kit.learning.tensors import Batch, use_own_stream
 from procgen_kit.runs.checkpoint import Tensors
+from procgen_kit.system import clock
 from procgen_kit.system.errors import Failed, Refused, describe, logged
-from procgen_kit.system.threads import START_SECONDS, Cancelled, Pulse, Threads
+from procgen_kit.system.threads import START_SECONDS, Cancelled, Threads, Watchdog
 from procgen_kit.training.collector import LocalCollector
 from procgen_kit.training.plan import Plan
 from procgen_kit.training.process import tuned_for_training
@@ -42,13 +44,13 @@ PLACING_SECONDS = 180
 
 
 class LearnerGroup:
-    """`Learners`, of `training/replica.py`, with a replica in each process."""
+    """`Learners`, of `training/replica.py`, with a replica in each process. It is its own `Collector`."""
 
     def __init__(
-        self, plan: Plan, pulse: Pulse, initial: Tensors | None, log_file: Path | None = None
+        self, plan: Plan, watchdog: Watchdog, initial: Tensors | None, log_file: Path | None = None
     ) -> None:
         self.plan = plan
-        self.pulse = pulse
+        self.watchdog = watchdog
         self.count = plan.layout.num_learners
         self.optimizer_steps = 0  # so an update that is cut short does not count as trained
         self.uncounted = 0
@@ -74,13 +76,16 @@ class LearnerGroup:
             self.close()
             raise
 
-    def start_acting(self, seed: int) -> None:
-        self._wait(
-            [
-                actor.call.remote("start_acting", derive_seed(seed, rank))
-                for rank, actor in enumerate(self.actors)
-            ]
-        )
+    def start_acting(self, seed: int) -> "LearnerGroup":
+        calls = [
+            actor.call.remote("start_acting", derive_seed(seed, rank))
+            for rank, actor in enumerate(self.actors)
+        ]
+        self._wait(calls)
+        return self
+
+    def level_weights(self) -> None:
+        """Several learners are refused for an agent that chooses levels."""
 
     def launch(self, request: Request, cost: int) -> None:
         self.uncounted = cost
@@ -96,12 +101,14 @@ class LearnerGroup:
         self.uncounted = 0
         return steps
 
-    def learn(self, batch: Batch, env_steps: int, lag: int, updates: int) -> dict[str, float]:
-        results = self._all("learn", env_steps, lag, updates)
+    def learn(
+        self, batch: Batch, env_steps: int, lag: int, updates: int, time_share: float
+    ) -> dict[str, float]:
+        results = self._all("learn", env_steps, lag, updates, time_share)
         return {name: fmean(each[name] for each in results if name in each) for name in results[0]}
 
-    def score(self, episodes: int) -> dict[str, Any]:
-        return dict(self._wait([self.actors[0].call.remote("score", episodes)])[0])
+    def score(self, episodes: int, wrapper_state: WrapperState) -> dict[str, Any]:
+        return dict(self._wait([self.actors[0].call.remote("score", episodes, wrapper_state)])[0])
 
     def tensors(self) -> tuple[Batch, Batch]:
         model, state = self._wait([self.actors[0].tensors.remote()], PLACING_SECONDS, cancellable=False)[0]
@@ -132,14 +139,12 @@ class LearnerGroup:
 
     def _wait(self, references: list[Any], seconds: float = math.inf, cancellable: bool = True) -> list[Any]:
         """Every learner's answer. One that fails or dies ends the wait: the others may wait for it."""
-        started = self.pulse.now()
+        started = clock.now()
         answers = {}
         deadline = started + seconds
-        while (
-            pending := [each for each in references if each not in answers]
-        ) and self.pulse.now() < deadline:
+        while (pending := [each for each in references if each not in answers]) and clock.now() < deadline:
             if cancellable:
-                self.pulse.beat()
+                self.watchdog.beat()
             check_node()
             for reference in ray.wait(pending, timeout=WAIT_SECONDS)[0]:
                 try:
@@ -148,7 +153,7 @@ class LearnerGroup:
                     check_node()
                     cause = "Its process died. A crash, too little memory or a lost node does that."
                     answers[reference] = Failed(f"{cause} See ray.log in the run's folder.")
-                now = self.pulse.now()
+                now = clock.now()
                 patience = 2 * self.plan.experiment.config.stall_timeout_s + START_SECONDS
                 failed = isinstance(answers[reference], Exception)
                 deadline = min(deadline, now + (CAUSE_SECONDS if failed else patience + 5 * (now - started)))
@@ -173,9 +178,9 @@ class LearnerActor:
         set_parent_death_signal = 1  # so that even a stuck learner ends with its Ray node
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
         self.rank = rank
-        self.pulse = Pulse()
+        self.watchdog = Watchdog()
         self.busy = threading.Lock()
-        self.thread = Threads(1, self.pulse)
+        self.thread = Threads(1, self.watchdog)
         self.patience = START_SECONDS
         self.listener: socket.socket | None = None
 
@@ -190,10 +195,10 @@ class LearnerActor:
     def call(self, method: str, *arguments: Any) -> Any:
         """A method of the replica. An error comes back as a value, its cause intact."""
         work = getattr(self, f"_{method}", None) or getattr(self.replica, method)
-        patience = max(self.patience, START_SECONDS * (method == "start_acting"))
+        patience = max(self.patience, START_SECONDS) if method == "start_acting" else self.patience
         with self.busy:
             try:
-                return self.pulse.wait(self.thread.submit(partial(work, *arguments)), patience)
+                return self.watchdog.wait(self.thread.submit(partial(work, *arguments)), patience)
             except (Refused, PeerLost) as error:
                 return error
             except Cancelled:
@@ -203,7 +208,7 @@ class LearnerActor:
 
     def tensors(self) -> tuple[Batch, Batch]:
         if self.busy.locked():  # the run is ending in the middle of an update
-            self.pulse.cancel()
+            self.watchdog.cancel()
         with self.busy:
             model, state = ({k: v.detach().cpu() for k, v in each.items()} for each in self.replica.tensors())
         return model, state
@@ -220,15 +225,21 @@ class LearnerActor:
         self._join(place, plan.layout.num_learners, "nccl" if plan.layout.num_gpus else "gloo")
         collector = partial(LocalCollector, first_env=sum(plan.layout.envs[: self.rank]))
         with logged(logging.INFO) as notices:
-            self.replica = Replica(plan, self.pulse, initial, collector)
+            self.replica = Replica(plan, self.watchdog, initial, collector)
         self.patience = plan.stall_seconds
         return self.replica.network.precision, notices
 
+    def _start_acting(self, seed: int) -> None:
+        self.collector = self.replica.start_acting(seed)
+
+    def _launch(self, request: Request, cost: int) -> None:
+        self.collector.launch(request, cost)
+
     def _collect(self) -> Sample:
-        sample, self.batch = self.replica.collect(lambda: False)
+        sample, self.batch = self.collector.collect(lambda: False)
         return sample
 
-    def _learn(self, *progress: int) -> dict[str, float]:
+    def _learn(self, *progress: Any) -> dict[str, float]:
         batch = self.batch
         self.batch = {}
         return self.replica.learn(batch, *progress)

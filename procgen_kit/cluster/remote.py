@@ -8,4 +8,8 @@ from procgen_kit.training.plan import Plan
 
 
 def remote(plan: Plan, *arguments: Any, **options: Any) -> Any:
+    if plan.is_rllibs:
+        from procgen_kit.cluster.rllib.driver import Driver  # RLlib takes seconds to import
+
+        return Driver(plan, *arguments, **options)
     return (LearnerGroup if plan.layout.num_learners > 1 else RemoteRunners)(plan, *arguments, **options)

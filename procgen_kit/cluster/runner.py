@@ -19,7 +19,7 @@ from procgen_kit.learning.network import Compute, Network, Weights
 from procgen_kit.learning.tensors import CPU, use_own_stream
 from procgen_kit.system.errors import Failed, describe
 from procgen_kit.system.machine import has_bfloat16
-from procgen_kit.system.threads import START_SECONDS, Pulse, Threads
+from procgen_kit.system.threads import START_SECONDS, Threads, Watchdog
 from procgen_kit.training.process import keep_freed_memory
 
 Share = tuple[Sample, dict[str, np.ndarray]]  # the batch travels as arrays, which Ray need not copy
@@ -44,19 +44,21 @@ class Runner:
         ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
         keep_freed_memory()
         self.assignment = assignment
-        self.pulse = Pulse()
+        self.watchdog = Watchdog()
         self.device = torch.device("cuda", 0) if assignment.gpu else CPU
-        self.thread = Threads(1, self.pulse, partial(use_own_stream, self.device))
+        self.thread = Threads(1, self.watchdog, partial(use_own_stream, self.device))
         self.sampler: Sampler | None = None
 
     def serve(self, weights: Weights | None = None, request: Request | None = None) -> Share | Failed | None:
         """Gets ready, and plays any request. An error comes back as a value, its cause intact."""
         try:
             if self.sampler is None:
-                self.sampler = self.pulse.wait(self.thread.submit(self._build), self._patience(START_SECONDS))
+                self.sampler = self.watchdog.wait(
+                    self.thread.submit(self._build), self._patience(START_SECONDS)
+                )
             if weights is None or request is None:
                 return None
-            return self.pulse.wait(
+            return self.watchdog.wait(
                 self.thread.submit(partial(self._play, weights, request)), self._patience()
             )
         except (Exception, SystemExit) as error:
@@ -77,8 +79,8 @@ class Runner:
             self.device,
             precision,
             graphs=graphs,
-            pulse=self.pulse,
-            chunk_size=config.chunk_size,
+            watchdog=self.watchdog,
+            chunk_size=config.fixed_chunk_size,
             onednn=not job.gpu,
         )
         model = build_model(config.model, job.spaces, self.device)

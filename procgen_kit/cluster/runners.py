@@ -17,6 +17,7 @@ from procgen_kit.cluster.runner import Assignment, Runner, Share
 from procgen_kit.cluster.session import RaySession, check_node, on_this_node, visible_gpus
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.tensors import Batch, to_tensor
+from procgen_kit.system import clock
 from procgen_kit.system.errors import Failed
 from procgen_kit.training.plan import Plan
 
@@ -81,11 +82,11 @@ class RemoteRunners:
         self.patience = 2 * self.plan.experiment.config.stall_timeout_s + 5 * slowest
         sample = joined(samples)
         compute = self.network.compute
-        started = compute.pulse.now()
+        started = clock.now()
         keys = parts[0] if sample.is_whole else ()
         # The one copy out of Ray's store.
         batch = {key: to_tensor(*(part[key] for part in parts), device=compute.device) for key in keys}
-        return replace(sample, transfer_seconds=compute.pulse.now() - started), batch
+        return replace(sample, transfer_seconds=clock.now() - started), batch
 
     def abandon(self) -> int:
         steps = self.uncounted
@@ -104,7 +105,7 @@ class RemoteRunners:
         lost = 0
         waited = 0.0
         while self.pending:
-            self.network.compute.pulse.beat()
+            self.network.compute.watchdog.beat()
             check_node()
             ready, _ = ray.wait(list(self.pending), timeout=WAIT_SECONDS)
             waited = 0.0 if ready else waited + WAIT_SECONDS

@@ -1,7 +1,8 @@
 """A sweep that learns as it goes: Tune's Optuna searcher proposes settings, and its ASHA stops bad ones.
 
 One of Tune's trials is a setting, with a run for each game and seed. A resumed search goes through its
-earlier settings again, and they report their stored scores, which brings both back to where they were.
+earlier settings again. They report their stored scores, which brings both back to where they were, and each
+keeps the decisions that were made about it.
 """
 
 import json
@@ -57,9 +58,7 @@ class Search:
             with bench_for(
                 root, episodes, -(-settings.count // 4) if self.bayes else settings.count, ray_address
             ) as bench:
-                scheduler = (
-                    ASHAScheduler("ninths", max_t=RUNGS[-1], reduction_factor=3) if self.stop_early else None
-                )
+                scheduler = _Halving(settings) if self.stop_early else None
                 bench.run(
                     lambda config: _run_setting(config, bench, RUNGS if stops else RUNGS[-1:]),
                     Announcer(root),
@@ -72,6 +71,27 @@ class Search:
                     reuse_actors=True,
                 )
             return settings.conclusion()
+
+
+class _Halving(ASHAScheduler):
+    """ASHA decides by the scores that have come in so far, and those come in another order after a resume."""
+
+    def __init__(self, settings: "_Settings") -> None:
+        super().__init__("ninths", max_t=RUNGS[-1], reduction_factor=3)
+        self.settings = settings
+
+    def on_trial_result(self, controller: Any, trial: Any, result: dict[str, Any]) -> Any:
+        decision = super().on_trial_result(controller, trial, result)
+        if "ninths" not in result or result["ninths"] == RUNGS[-1]:
+            return decision
+        return (
+            self.CONTINUE
+            if self.settings.goes_on(trial.trial_id, result["ninths"], decision == self.CONTINUE)
+            else self.STOP
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "settings"}
 
 
 class _Settings(Searcher):
@@ -105,8 +125,16 @@ class _Settings(Searcher):
                     "runs": [trial.name for trial in trials],
                     "job": json.dumps([experiments, self.records[number]]),
                 }
-            self.optuna.on_trial_complete(str(number), error=True)
+            self.optuna.on_trial_complete(str(number))  # with no result: pruned
         return Searcher.FINISHED
+
+    def goes_on(self, trial_id: str, ninths: int, proposed: bool) -> bool:
+        """Whether a setting is promoted from this rung. Once it has been, that stands."""
+        record = self.records[self.numbers[trial_id]]
+        if proposed or any(int(rung) > ninths for rung in record["scores"]):
+            record["promoted_from"] = max(ninths, record.get("promoted_from", 0))
+            write_json(self.root / RECORD, self.stored)
+        return bool(record.get("promoted_from", 0) >= ninths)
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         if "score" in result:
@@ -124,7 +152,8 @@ class _Settings(Searcher):
         self.records[number]["is_stopped"] = not has_failed and result.get("ninths", RUNGS[-1]) < RUNGS[-1]
         self.on_trial_result(trial_id, result)
         if self.optuna:
-            self.optuna.on_trial_complete(str(number), None if has_failed else result, has_failed)
+            # Optuna ignores a failed trial, and avoids a pruned one.
+            self.optuna.on_trial_complete(str(number), None if has_failed else result)
 
     def conclusion(self) -> dict[str, Any]:
         pairs = zip(self.trials, self.records, strict=False)

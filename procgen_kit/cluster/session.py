@@ -15,7 +15,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,12 @@ def stay_on_loopback() -> None:
     if not ray.is_initialized():
         os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
         ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def without_outside_calls() -> AbstractContextManager[None]:
+    """A node that starts within this has no API server, no autoscaler and no log monitor."""
+    unused = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), _do_nothing)
+    return _replaced(node.Node, **unused)
 
 
 class RaySession(ExitStack):
@@ -70,8 +76,7 @@ class RaySession(ExitStack):
         self.callback(subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True).communicate)
         if self.log_file:
             self.callback(_keep_worker_logs, folder, self.log_file)
-        unused = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), _do_nothing)
-        with _replaced(node.Node, **unused):
+        with without_outside_calls():
             self._init(
                 address="local",
                 num_cpus=cpus,

@@ -21,8 +21,10 @@ from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import Document
 from procgen_kit.scoring.rollout import rollout
 from procgen_kit.system.errors import Refused, describe, logged
-from procgen_kit.system.files import locked, read_json, write_json
+from procgen_kit.system.files import read_json, write_json
+from procgen_kit.system.locks import locked
 from procgen_kit.system.machine import this_machine
+from procgen_kit.training.budget import spent_share
 from procgen_kit.training.plan import make_plan
 from procgen_kit.training.run import Hooks
 from procgen_kit.training.run import run as run_training
@@ -76,10 +78,13 @@ class Bench:
                 experiment, _ = Draft.of(Document(name, data)).check()
                 machine = this_machine()
                 machine = replace(machine, cpus=self.cpus, gpus=min(self.gpu, machine.gpus))
-                pause_at = share * experiment.stop.timesteps_total if share < 1 else math.inf
+                pause_at = share if share < 1 else math.inf
                 hooks = Hooks(on_save=push, should_stop=stop.exists, pause_at=pause_at, remote=remote)
                 summary = run_training(experiment, make_plan(experiment, machine), local, False, hooks)
-                if summary["stop_reason"] == "interrupted" and summary["env_steps"] < pause_at:
+                if (
+                    summary["stop_reason"] == "interrupted"
+                    and spent_share(experiment.stop, summary) < pause_at
+                ):
                     return None
                 if not (error := summary["error"]):
                     score = rollout(local, self.episodes, threads=self.cpus)

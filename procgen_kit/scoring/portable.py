@@ -1,5 +1,6 @@
 """Writes a policy as one ONNX file, with its wrappers, its memory and the game's own actions."""
 
+import json
 import logging
 import math
 import warnings
@@ -13,12 +14,11 @@ from torch import Tensor, nn
 from procgen_kit.config.games import FRAME_SHAPE, NUM_ACTIONS
 from procgen_kit.config.names import WRAPPERS
 from procgen_kit.learning import contract
+from procgen_kit.scoring.outside import CARRIED, GAME_KEY
 from procgen_kit.scoring.policy import Policy
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
-from procgen_kit.system.files import check_writable, write_atomic
-
-_CARRIED = ("state", "starts", "prev_actions", "prev_rewards")
+from procgen_kit.system.files import check_writable, write_for_user
 
 
 class GameStep(nn.Module):
@@ -108,9 +108,10 @@ class GameStep(nn.Module):
 
 
 def export_onnx(policy: Policy, target: Path) -> None:
-    if own := [
-        name for entry in policy.experiment.config.wrappers for name in entry if name not in WRAPPERS
-    ] or [policy.experiment.env] * (not policy.experiment.games):
+    own = [name for entry in policy.experiment.config.wrappers for name in entry if name not in WRAPPERS]
+    if not policy.experiment.games:
+        own.append(policy.experiment.env)
+    if own:
         raise Refused(
             f"An ONNX file cannot hold {own[0]}, only Procgen and the built-in wrappers. Export to a folder."
         )
@@ -131,10 +132,25 @@ def export_onnx(policy: Policy, target: Path) -> None:
         program = torch.onnx.export(
             step,
             tuple(inputs),
-            input_names=["frames", *_CARRIED][: len(inputs)],
-            output_names=["logits", "values", *["next_state"] * step.is_stateful],
-            dynamic_shapes=(envs, (envs,) * len(_CARRIED)) if step.is_stateful else (envs,),
+            input_names=["frames", *CARRIED][: len(inputs)],
+            output_names=["logits", "values", "next_state"] if step.is_stateful else ["logits", "values"],
+            dynamic_shapes=(envs, (envs,) * len(CARRIED)) if step.is_stateful else (envs,),
             verbose=False,
         )
     assert program
-    write_atomic(target, program.model_proto.SerializeToString())
+    _forget_sources(program.model)
+    game = {
+        key: policy.experiment.config.env_config[key]
+        for key in ("env_name", "distribution_mode", "num_levels")
+    }
+    program.model.metadata_props[GAME_KEY] = json.dumps(game)
+    write_for_user(target, program.model_proto.SerializeToString())
+
+
+def _forget_sources(model: Any) -> None:
+    """The exporter notes each operator's stack trace, with the paths on the author's machine."""
+    for graph in (*model.graphs(), *model.functions.values()):
+        graph.metadata_props.clear()
+        for node in graph:
+            node.metadata_props.clear()
+            node.doc_string = None

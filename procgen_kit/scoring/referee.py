@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from procgen_kit.config.games import normalize
 from procgen_kit.config.layout import split
 from procgen_kit.envs.wrappers import Step
-from procgen_kit.scoring.statistics import mean_interval, weighted_interval
+from procgen_kit.scoring.statistics import return_interval
 
 MAX_ENVS = 32
 CLIP_ENVS = 4
@@ -93,7 +93,7 @@ class Referee(VectorWrapper):
         returns, levels, lengths, outcomes = map(
             list, zip(*(each for env in self.finished for each in env), strict=True)
         )
-        mean, interval = mean_interval(returns)
+        mean, interval = return_interval([returns])
         return {
             "game": self.game,
             "episodes": len(returns),
@@ -126,7 +126,7 @@ def combined(results: list[dict[str, Any]]) -> dict[str, Any]:
     """Of one policy on one game or several. Each counts the same, so the score is the mean of theirs."""
     if len(results) == 1:
         return results[0]
-    mean, interval = weighted_interval([each["returns"] for each in results], [1] * len(results))
+    mean, interval = return_interval([each["returns"] for each in results])
     scores = [each["normalized_score"] for each in results]
     lists = ("returns", "levels", "lengths", "outcomes")
     return {

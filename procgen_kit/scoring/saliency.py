@@ -10,19 +10,17 @@ from procgen_kit.learning.tensors import to_tensor
 CHUNK = 64
 
 
-def saliency(network: Network, steps: np.ndarray) -> np.ndarray | None:
+def saliency(network: Network, steps: dict[str, np.ndarray]) -> np.ndarray | None:
     """For recorded steps, `[N, H, W]`: how fast each pixel changes the lead of the likeliest action's logit.
 
     A recurrent model's memory is taken as it was. None if the model passes no gradient to its frames.
     """
 
     def of_chunk(start: int) -> np.ndarray:
-        keys = [key for key in ("obs", *contract.PAST) if key in (steps.dtype.names or ())]
-        inputs = {
-            key: to_tensor(steps[key][start : start + CHUNK], device=network.compute.device) for key in keys
-        }
+        device = network.compute.device
+        inputs = {key: to_tensor(rows[start : start + CHUNK], device=device) for key, rows in steps.items()}
         frames = inputs["obs"] = inputs["obs"].float().requires_grad_()
-        network.compute.pulse.beat()
+        network.compute.watchdog.beat()
         with (
             torch.enable_grad(),
             torch.backends.cudnn.flags(enabled=False),
@@ -33,6 +31,6 @@ def saliency(network: Network, steps: np.ndarray) -> np.ndarray | None:
         return gradient.abs().amax(-1).cpu().numpy()
 
     try:
-        return np.concatenate(list(network.compute.lanes.map(of_chunk, range(0, len(steps), CHUNK))))
+        return np.concatenate(list(network.compute.lanes.map(of_chunk, range(0, len(steps["obs"]), CHUNK))))
     except (RuntimeError, TypeError, IndexError):  # it needs whole numbers, or ignores its frames
         return None

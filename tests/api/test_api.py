@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -59,16 +58,15 @@ def test_refusals_and_failures_are_raised(toy_file):
         procgen_kit.train(toy_file(options={"fail_after": 0}))
 
 
-@pytest.mark.parametrize("raises", [False, True])
-def test_ctrl_c_is_raised_after_the_save_if_the_caller_asks(toy_file, tmp_path, monkeypatch, raises):
+def test_ctrl_c_is_raised_after_the_save(toy_file, tmp_path, monkeypatch):
     update = impala.Agent.update
     monkeypatch.setattr(
         impala.Agent,
         "update",
         lambda *both: (update(*both), os.kill(os.getpid(), signal.SIGINT), time.sleep(0.3)),
     )
-    with pytest.raises(KeyboardInterrupt) if raises else nullcontext():
-        procgen_kit.train(toy_file(), output=tmp_path / "run", raise_interrupt=raises)
+    with pytest.raises(KeyboardInterrupt):
+        procgen_kit.train(toy_file(), output=tmp_path / "run")
     assert json.loads((tmp_path / "run/summary.json").read_text())["trained_steps"] == 64
 
 
@@ -119,6 +117,9 @@ def test_mlflow_takes_runs_that_start_together_fail_or_move(tmp_path, outputs):
         said = [pool.submit(tracked, "a"), pool.submit(tracked, "b", options={"fail_after": 1})]
     assert not any("logger" in each.result() for each in said)
     assert states(f"sqlite:///{outputs}/mlflow.db") == [["a", "FINISHED"], ["b", "FAILED"]]
+    deleting = "import sys, mlflow; mlflow.MlflowClient(sys.argv[1]).delete_experiment('1')"
+    run(isolated(sys.executable, "-c", deleting, f"sqlite:///{outputs}/mlflow.db"))
+    assert "logger" not in tracked("c")
     assert "logger" not in tracked("a", steps=1088, loggers=[{"mlflow": {"tracking_uri": moved}}])
     assert states(moved) == [["a", "FINISHED"]]
 

@@ -1,8 +1,10 @@
 import re
 import shutil
+import sys
+import tempfile
 
 import pytest
-from helpers import KIT, game, isolated, need, run, write_yaml
+from helpers import KIT, ROOT, background, game, isolated, need, run, write_yaml
 
 pytestmark = pytest.mark.slow
 
@@ -33,3 +35,17 @@ def test_the_kit_and_its_ray_stay_on_loopback(tmp_path, command):
     assert {address for _, address in calls} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert not re.search(r"Warning|WARNING|Configuration|INFO|pid=|\.cc:", done.stdout + done.stderr)
     assert not [path.name for path in home.iterdir() if "ray" in path.name]
+
+
+def test_a_clusters_head_is_started_without_calls_to_other_addresses(tmp_path):
+    need(shutil.which("strace"), "strace is not installed")
+    assert "-m procgen_kit.cluster.node" in (ROOT / "slurm/cluster.sbatch").read_text()
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", tmp_path / "trace", "-e", "trace=connect,execve"]
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        node = [sys.executable, "-u", "-m", "procgen_kit.cluster.node", "--head", "--block", "--num-cpus=0"]
+        node += ["--object-store-memory=100000000", f"--temp-dir={folder}"]
+        with background(isolated(*strace, *node), tmp_path / "log", env={"HOME": str(tmp_path)}) as head:
+            assert any("Ray runtime started" in line for line in head.stdout)
+    trace = (tmp_path / "trace").read_text()
+    assert "gcs_server" in trace
+    assert not re.search(r"169\.254\.|dashboard/dashboard\.py", trace)  # that process makes the calls

@@ -8,10 +8,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from helpers import KIT, ROOT, background, isolated, kit, run, toy, wait_for, write_yaml
+from helpers import KIT, LAPTOP, ROOT, background, isolated, kit, run, toy, wait_for, write_yaml
 from PIL import Image
 
 import procgen_kit
+from procgen_kit.api import launch
 from procgen_kit.cluster.grid import Grid
 from procgen_kit.config.loader import Draft
 from procgen_kit.config.reader import Document
@@ -176,3 +177,25 @@ def test_two_real_nodes(repository, tmp_path):
 def test_a_cluster_that_is_not_there_is_refused():
     done = run(isolated(*KIT, "train", "--ray-address", "127.0.0.1:6379"), status=2)
     assert "no Ray cluster answers" in done.stderr
+
+
+def test_a_rung_is_a_share_of_whichever_budget_ends_first(tmp_path):
+    experiment = toy(steps=10**9, seconds=3, env_config={"sleep": 0.001})
+    summary = launch.train(experiment, tmp_path, machine=LAPTOP, pause_at=1 / 9)
+    assert (summary["stop_reason"], summary["train_seconds"] < 2) == ("interrupted", True)
+
+
+@pytest.mark.slow
+def test_optuna_hears_of_an_invalid_sample_and_a_promotion_stands(tmp_path):
+    from procgen_kit.cluster.search import Search, _Settings
+
+    draft = Draft.read(ROOT / "benchmarks/search.yaml").with_values({"config.gamma": {"uniform": [0, 3]}})
+    settings = _Settings(Search(Grid(draft, [], 1, 8), True, True), tmp_path, {"settings": []})
+    assert settings.suggest("a")["runs"]
+    assert [settings.goes_on("a", 1, proposed) for proposed in (False, True, False)] == [False, True, True]
+    assert not settings.goes_on("a", 3, False)
+    while settings.suggest("b") != settings.FINISHED:
+        pass
+    states = Counter(trial.state.name for trial in settings.optuna._ot_study.trials)
+    assert (states["PRUNED"], states["FAIL"]) == (len(settings.grid.skipped), 0)
+    assert states["PRUNED"]

@@ -31,8 +31,8 @@ def test_logits_and_values_for_any_number_of_frames(plain):
     )
     with torch.no_grad():
         expected = policy.model(torch.from_numpy(frames))
-    np.testing.assert_allclose(policy.logits(frames), expected[0], atol=1e-5)
-    np.testing.assert_allclose(policy.values(frames), expected[1], atol=1e-5)
+    np.testing.assert_allclose(policy.logits(frames), expected["logits"], atol=1e-5)
+    np.testing.assert_allclose(policy.values(frames), expected["values"], atol=1e-5)
 
 
 def test_a_policy_makes_envs_like_its_own(plain):
@@ -71,10 +71,10 @@ def test_each_set_of_envs_has_its_own_memory(tmp_path):
         return policy.logits(frames[0]).tolist()
 
     assert (
-        play([0]) == play([0, 1]) == play([0, 0]) == play([0, 1], np.copy) != play([0], lambda obs: obs // 2)
+        play([0]) == play([0, 1]) == play([0, 0]) == play([0], np.array) != play([0, 1], lambda obs: obs // 2)
     )
     with pytest.raises(ValueError, match="whose frames"):
-        play([0, 1], lambda obs: obs // 2)
+        play([0, 1], np.array)
 
 
 def test_an_episodes_length_and_outcome():
@@ -129,6 +129,6 @@ def test_saliency_finds_the_one_patch_that_a_model_sees():
         def forward(self, obs):
             return {"logits": self.head(obs[:, 2:6, 9:15].flatten(1) / 255)}
 
-    steps, patch = np.ones(70, [("obs", np.uint8, (16, 16, 3))]), np.zeros((70, 16, 16), bool)
+    steps, patch = {"obs": np.ones((70, 16, 16, 3), np.uint8)}, np.zeros((70, 16, 16), bool)
     patch[:, 2:6, 9:15] = True
     assert np.array_equal(saliency(network(model=Peeping()), steps) > 0, patch)
