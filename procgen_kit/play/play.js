@@ -5,15 +5,16 @@ const ENDINGS = { completed: "completed the level", died: "died", timeout: "ran 
 const held = new Set();
 const tapped = new Set(); // since the last frame, so that no short press is lost
 let session = null;
+let currentLevel = ""; // the one that is being played
 let running = false;
 let busy = false;
 
 function action() {
   const down = (code) => held.has(code) || tapped.has(code);
-  const special = settings.actions.findIndex((name) => name.length === 1 && down(`Key${name}`));
+  const special = Object.keys(settings.special).find((key) => down(`Key${key}`));
   const move = 3 * (1 + down("ArrowRight") - down("ArrowLeft")) + 1 + down("ArrowUp") - down("ArrowDown");
   tapped.clear();
-  return special < 0 ? move : special;
+  return special ? settings.special[special] : move;
 }
 
 async function ask(path, query) {
@@ -21,7 +22,11 @@ async function ask(path, query) {
     const response = await fetch(`${path}?${new URLSearchParams(query)}`, { method: "POST", headers: { "X-Play": "1" } });
     const state = await response.json();
     if (state.error) return pause(state.error);
-    if (path === "start") [session, levelBox.value] = [state.session, state.level];
+    if (path === "start") {
+      session = state.session;
+      currentLevel = state.level;
+      levelBox.value = currentLevel;
+    }
     if (state.session === session) show(state.views);
   } catch {
     pause("The server has stopped. Start it again, and reload this page.");
@@ -48,31 +53,52 @@ function pause(text) {
   message.textContent = text;
 }
 
-async function start(level) {
+function resume() {
+  if (!session) return;
+  running = true;
+  message.textContent = "P pauses.";
+}
+
+async function start(chosen) {
   session = null;
+  held.clear();
+  tapped.clear();
   document.activeElement.blur();
   pause("Press an arrow key to begin.");
-  await ask("start", { level });
+  await ask("start", { level: chosen });
 }
 
 document.onkeydown = (event) => {
-  if (event.target === levelBox || event.ctrlKey || event.metaKey || event.altKey) return;
-  const command = { KeyR: () => start(levelBox.value), KeyN: () => start(""), KeyP: () => pause("Paused.") }[event.code];
-  if (command) return command();
-  if (!/^(Arrow.*|Key[DAWSQE])$/.test(event.code)) return;
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.target === levelBox) {
+    // Up and down would count the number on. They leave the box instead, and play the level that is shown.
+    if (!["ArrowUp", "ArrowDown"].includes(event.code)) return;
+    levelBox.value = currentLevel;
+    levelBox.blur();
+  }
+  const command = {
+    KeyR: () => start(levelBox.value),
+    KeyN: () => start(""),
+    KeyP: () => session && (running ? pause("Paused. P goes on.") : resume()),
+  }[event.code];
+  if (command) return void (event.repeat || command());
+  if (!event.code.startsWith("Arrow") && !(event.code.replace("Key", "") in settings.special)) return;
   event.preventDefault();
+  if (!session) return;
   held.add(event.code);
   if (!event.repeat) tapped.add(event.code);
-  if (session) [running, message.textContent] = [true, "P pauses."];
+  resume();
 };
 document.onkeyup = (event) => held.delete(event.code);
+levelBox.onfocus = () => running && pause("Paused. Enter starts the level in the box.");
 window.onblur = () => {
   held.clear();
-  if (running) pause("Paused.");
+  if (running) pause("Paused. P goes on.");
 };
 document.querySelector("form").onsubmit = (event) => {
   event.preventDefault();
-  start(levelBox.value);
+  if (levelBox.validity.badInput) pause("A level is a whole number.");
+  else start(levelBox.value);
 };
 document.getElementById("new").onclick = () => start("");
 setInterval(async () => {

@@ -2,16 +2,25 @@
 
 import json
 import logging
+import re
 import secrets
 import threading
 from collections import OrderedDict
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from procgen_kit.config.games import ACTION_NAMES, FRAMES_PER_SECOND, GAMES, MAX_LEVEL
+from procgen_kit.config.games import (
+    FRAMES_PER_SECOND,
+    GAMES,
+    MAX_LEVEL,
+    MOVE_NAMES,
+    SPECIAL_KEYS,
+    action_name,
+)
 from procgen_kit.play.session import Session
 from procgen_kit.reporting.html import render
 from procgen_kit.scoring.policy import Policy, load_policy
@@ -37,8 +46,10 @@ class PlayServer(ThreadingTCPServer):  # HTTPServer would look up this host's na
         self.sessions = OrderedDict[str, Session]()
         self.lock = threading.Lock()
         Session(self.env_config, level or 0, self.policy)  # bad options are refused here, not in the page
-        keys = [ACTION_NAMES[action] for action in GAMES[game].actions if len(ACTION_NAMES[action]) == 1]
-        settings = {"level": level, "actions": ACTION_NAMES, "fps": FRAMES_PER_SECOND}
+        first = len(MOVE_NAMES)
+        special = {SPECIAL_KEYS[action - first]: action for action in GAMES[game].actions if action >= first}
+        keys = {key: action_name([game], action) for key, action in special.items()}
+        settings = {"level": level, "special": special, "fps": FRAMES_PER_SECOND}
         script = Path(__file__).with_name("play.js").read_text(encoding="utf-8")
         self.page = render(
             "play.html", game=game, mode=mode, against=against, keys=keys, settings=settings, script=script
@@ -54,7 +65,7 @@ class PlayServer(ThreadingTCPServer):  # HTTPServer would look up this host's na
     def answer(self, path: str, query: dict[str, str]) -> dict[str, Any]:
         with self.lock:
             if path == "/start":
-                level = int(query["level"]) if query.get("level") else secrets.randbelow(MAX_LEVEL)
+                level = _level(query["level"]) if query.get("level") else secrets.randbelow(MAX_LEVEL)
                 name = secrets.token_hex(8)
                 self.sessions[name] = Session(self.env_config, level, self.policy)
                 while len(self.sessions) > MAX_SESSIONS:
@@ -66,10 +77,28 @@ class PlayServer(ThreadingTCPServer):  # HTTPServer would look up this host's na
             return {"session": name, **self.sessions[name].state()}
 
 
+def _level(text: str) -> int:
+    """A browser's number box also takes `1e3` and `7.0`."""
+    with suppress(ValueError):
+        if float(text).is_integer() and 0 <= float(text) <= MAX_LEVEL:
+            return int(float(text))
+    raise ValueError(f"A level is a whole number from 0 to {MAX_LEVEL}.")
+
+
 class _Handler(BaseHTTPRequestHandler):
     server: PlayServer
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def parse_request(self) -> bool:
+        """Another site could point a name of its own at this machine, and then read the answers."""
+        if not super().parse_request():
+            return False
+        if not re.fullmatch(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", self.headers.get("Host", "")):
+            self.close_connection = True
+            self._send(403, f"Open {self.server.url}", "text/plain")
+            return False
+        return True
 
     def do_GET(self) -> None:
         if urlsplit(self.path).path == "/":

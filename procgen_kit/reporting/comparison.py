@@ -8,19 +8,20 @@ import numpy as np
 
 from procgen_kit.reporting.runs import Run
 from procgen_kit.scoring import statistics
-from procgen_kit.scoring.statistics import stratified_bootstrap
 
-Scores = dict[str, np.ndarray]  # each game's, one for each seed
+Seeds = dict[str, float]  # one game's values, by the name of the run
+Scores = dict[str, Seeds]  # by game
 MAX_COMPARED = 6  # settings, the best ones, in the table of pairs
 
 
 def by_game(runs: list[Run], value: Callable[[dict[str, Any]], float | None]) -> Scores:
-    found: dict[str, list[float]] = {}
+    """A run that ended early is left out."""
+    found: Scores = {}
     for run in runs:
         for game, score in run.scores.items():
-            if (number := value(score)) is not None:
-                found.setdefault(game, []).append(number)
-    return {game: np.array(found[game]) for game in sorted(found)}
+            if not run.ended_early and (number := value(score)) is not None:
+                found.setdefault(game, {})[run.name] = number
+    return dict(sorted(found.items()))
 
 
 def returns_of(runs: list[Run]) -> Scores:
@@ -31,7 +32,17 @@ def scores_of(runs: list[Run]) -> Scores:
     return by_game(runs, lambda score: score["normalized_score"])
 
 
-def has_seeds(games: Sequence[np.ndarray]) -> bool:
+def arrays(games: Sequence[Seeds]) -> list[np.ndarray]:
+    return [np.array(list(seeds.values())) for seeds in games]
+
+
+def bootstrap(
+    games: Sequence[Seeds], statistic: Callable[[Sequence[np.ndarray]], Any]
+) -> tuple[Any, Any, Any]:
+    return statistics.stratified_bootstrap(arrays(games), statistic, [list(seeds) for seeds in games])
+
+
+def has_seeds(games: Sequence[Seeds]) -> bool:
     """With one seed of a game, a bootstrap sees none of its variation, and its interval is too narrow."""
     return min(map(len, games)) > 1
 
@@ -48,30 +59,30 @@ def aggregate(label: str, runs: list[Run]) -> dict[str, Any] | None:
     return {
         "label": label,
         "games": list(scores),
-        "runs": sum(any(game in scores for game in run.scores) for run in runs),
-        "unfinished": sum(bool(run.score) and not run.is_finished for run in runs),
+        "runs": len(set().union(*games)),
+        "left_out": [run.name for run in runs if run.ended_early],
         "has_seeds": has_seeds(games),
-        "mean": stratified_bootstrap(games, statistics.mean_of_games),
-        "iqm": stratified_bootstrap(games, statistics.interquartile_mean),
-        "gap": stratified_bootstrap(gaps, statistics.mean_of_games) if gaps else None,
+        "mean": bootstrap(games, statistics.mean_of_games),
+        "iqm": bootstrap(games, statistics.interquartile_mean),
+        "gap": bootstrap(gaps, statistics.mean_of_games) if gaps else None,
     }
 
 
 def profiles(scores: dict[str, Scores]) -> tuple[np.ndarray, dict[str, Any]]:
     """Thresholds, and for each setting the share of its runs above each, with a band if it has seeds."""
-    values = np.concatenate([each for games in scores.values() for each in games.values()])
+    values = np.concatenate([each for games in scores.values() for each in arrays(list(games.values()))])
     margin = 0.05 * (np.ptp(values) or 1)
     thresholds = np.linspace(values.min() - margin, values.max() + margin, 200)
     found = {}
     for label, games in scores.items():
         seeds = list(games.values())
-        share, *band = stratified_bootstrap(seeds, lambda drawn: statistics.share_above(drawn, thresholds))
+        share, *band = bootstrap(seeds, lambda drawn: statistics.share_above(drawn, thresholds))
         found[label] = (share, *(band if has_seeds(seeds) else [share, share]))
     return thresholds, found
 
 
 def ranked(scores: dict[str, Scores]) -> list[str]:
-    return sorted(scores, key=lambda label: -statistics.mean_of_games(list(scores[label].values())))
+    return sorted(scores, key=lambda label: -statistics.mean_of_games(arrays(list(scores[label].values()))))
 
 
 def improvements(scores: dict[str, Scores]) -> list[dict[str, Any]]:
@@ -80,7 +91,7 @@ def improvements(scores: dict[str, Scores]) -> list[dict[str, Any]]:
     for first, second in combinations(ranked(scores)[:MAX_COMPARED], 2):
         if shared := [game for game in scores[first] if game in scores[second]]:
             both = [scores[label][game] for game in shared for label in (first, second)]
-            chance = stratified_bootstrap(both, lambda drawn: statistics.improvement(drawn[::2], drawn[1::2]))
+            chance = bootstrap(both, lambda drawn: statistics.improvement(drawn[::2], drawn[1::2]))
             found.append(
                 {
                     "setting": first,

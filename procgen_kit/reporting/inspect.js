@@ -35,7 +35,8 @@ function drawTimeLine(panel, replay) {
   const curve = (kind, values) => `<polyline class="${kind}" points="${values.map((v, t) => [t, y(v)]).join(" ")}"/>`;
   const marks = (kind, times, top) => `<path class="${kind}" d="${times.map((t) => `M${t} ${top}V100`).join("")}"/>`;
   const svg = panel.querySelector("svg");
-  svg.setAttribute("viewBox", `${-steps.at(-1) / 100} 0 ${1.02 * steps.at(-1) || 1} 100`);
+  const last = replay.steps.at(-1); // each episode has the whole width, however short it is
+  svg.setAttribute("viewBox", `${-last / 100} 0 ${1.02 * last || 1} 100`);
   svg.innerHTML =
     marks("surprise", replay.surprises, 0) +
     marks("reward", replay.rewards.flatMap((reward, t) => (reward ? [t] : [])), 88) +
@@ -49,6 +50,7 @@ function drawTimeLine(panel, replay) {
   panel.querySelector(".remark").textContent = [
     `The curves run from ${low.toFixed(1)} to ${high.toFixed(1)}.`,
     replay.steps.length < replay.values.length ? `To keep the page small, ${replay.steps.length} of the frames are shown.` : "",
+    replay.clipping ? `Training cut rewards off at ${replay.clipping.toFixed(2)}, so the value expects no larger one.` : "",
     replay.frames && !replay.heat ? "This model gives no gradient for the overlay." : "",
   ].join(" ");
 }
@@ -125,6 +127,7 @@ playButton.onclick = () => play(!timer);
 scrubber.oninput = overlay.onchange = draw;
 document.onkeydown = (event) => {
   const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  // The space bar still presses a button that was reached with the keyboard.
   if (event.altKey || !(move || (event.key === " " && !event.target.matches("button, [type=checkbox]")))) return;
   event.preventDefault();
   play(!move && !timer);
@@ -136,5 +139,9 @@ for (const button of document.querySelectorAll("[data-replay]")) {
     if (button.closest("table")) document.getElementById("replays").scrollIntoView();
   };
 }
+// A control that was clicked gives up the focus, or the space bar would press it again.
+document.addEventListener("click", (event) => {
+  if (event.detail) setTimeout(() => document.activeElement.matches("button, [type=checkbox]") && document.activeElement.blur());
+});
 for (const header of document.querySelectorAll("#episodes th")) header.onclick = () => sortBy(header);
 choose(document.querySelector("[data-replay]").dataset.replay);

@@ -15,35 +15,36 @@ from procgen_kit.reporting.replays import SHEET_COLUMNS, replays
 from procgen_kit.runs import checkpoint
 from procgen_kit.scoring.examination import Examination
 from procgen_kit.scoring.recording import Recorder
-from procgen_kit.scoring.statistics import mean_interval
+from procgen_kit.scoring.statistics import weighted_interval
 from procgen_kit.system.errors import Refused
-from procgen_kit.system.files import write_atomic
+from procgen_kit.system.files import write_for_user
 
 OUTCOMES = ("completed", "died", "timeout")
 MOST_DIFFERENT = 3
 BINS = 12
+MOST_REPLAYS = 24  # in a page. With two agents, each level takes two.
 
 
 def write_inspection(
-    paths: list[Path], output: Path | None, episodes: int, seed: int, conditions: Mapping[str, Any]
+    paths: list[Path],
+    output: Path | None,
+    episodes: int,
+    seed: int,
+    conditions: Mapping[str, Any],
+    level: int | None = None,
 ) -> dict[str, Any]:
     output = page_path(output, "inspect.html")
     saved = list(map(checkpoint.find, paths))
     _check_same_levels(saved, conditions)
     with ExitStack() as stack:
-        recorders = [stack.enter_context(Recorder(output.parent, with_frames=True)) for _ in saved]
+        recorders = [stack.enter_context(Recorder(output.parent, with_obs=False)) for _ in saved]
         agents = [
-            Examination.of(each, episodes, seed, conditions, r)
-            for each, r in zip(saved, recorders, strict=True)
+            Examination.of(each, episodes, seed, conditions, recorder, level)
+            for each, recorder in zip(saved, recorders, strict=True)
         ]
-        returns = np.array([agent.result["returns"] for agent in agents])
-        paired = _paired(returns[1] - returns[0]) if len(agents) == 2 else None
-        chosen = [
-            (f"Differs most, {rank}", index)
-            for rank, index in enumerate(paired["largest"] if paired else [], 1)
-        ]
-        chosen += [(f"{kind}{' for A' * bool(paired)}", index) for kind, index in _examples(agents[0])]
-        packed = replays(agents, list(dict.fromkeys(index for _, index in chosen)))
+        paired = _paired(*agents) if len(agents) == 2 else None
+        chosen = _chosen(agents, paired)
+        packed = replays(agents, list(chosen))
     results = [agent.result for agent in agents]
     summaries = [_summary(path, agent, results) for path, agent in zip(paths, agents, strict=True)]
     data = {"replays": packed, "actions": [agent.action_names for agent in agents], "columns": SHEET_COLUMNS}
@@ -58,7 +59,7 @@ def write_inspection(
         data=data,
         script=Path(__file__).with_name("inspect.js").read_text(encoding="utf-8"),
     )
-    write_atomic(output, page.encode(errors="replace"))
+    write_for_user(output, page)
     runs = [{key: each[key] for key in ("checkpoint", "shares", "mean_return", "ci95")} for each in summaries]
     return {
         "output": str(output),
@@ -83,18 +84,36 @@ def _check_same_levels(saved: list[checkpoint.Checkpoint], conditions: Mapping[s
             )
 
 
-def _examples(agent: Examination) -> list[tuple[str, int]]:
-    """Of equal returns, a completed level is better, and a quicker one."""
-    played = [episode.played for episode in agent.episodes]
-    playable = [index for index, episode in enumerate(agent.episodes) if len(episode.steps)]
+def _chosen(agents: list[Examination], paired: dict[str, Any] | None) -> dict[int, str]:
+    """The episodes to replay, each with its title. The failures come first, from the worst on."""
+    played = [episode.played for episode in agents[0].episodes]
+    playable = [index for index in range(len(played)) if all(len(agent.episodes[index]) for agent in agents)]
+    # Of equal returns, a completed level is better, and a quicker one.
     order = sorted(
         playable, key=lambda i: (played[i].total, played[i].outcome == "completed", -played[i].length)
     )
-    return [("Worst", order[0]), ("Typical", order[len(order) // 2]), ("Best", order[-1])]
+    whose = " for A" if paired else ""
+    differing = {
+        index: "Differs most" for index in (paired["largest"] if paired else []) if index in playable
+    }
+    examples = {order[len(order) // 2]: f"Typical{whose}", order[-1]: f"Best{whose}"}
+    failed = [
+        index for index in order if any(each.episodes[index].played.outcome != "completed" for each in agents)
+    ]
+    room = MOST_REPLAYS // len(agents) - len(differing) - len(examples)
+    failures = dict.fromkeys(failed[:room], "Failed") | {order[0]: f"Worst{whose}"}
+    chosen = differing
+    for index, title in (failures | examples).items():
+        chosen.setdefault(index, title)
+    return chosen
 
 
-def _paired(differences: np.ndarray) -> dict[str, Any]:
-    mean, interval = mean_interval(differences.tolist())
+def _paired(first: Examination, second: Examination) -> dict[str, Any]:
+    """Each game counts by itself, as in a rollout's interval."""
+    differences = np.subtract(second.result["returns"], first.result["returns"])
+    games = np.array([episode.game for episode in first.episodes])
+    groups = [differences[games == game].tolist() for game in dict.fromkeys(games)]
+    mean, interval = weighted_interval(groups, [1] * len(groups))
     order = np.argsort(-np.abs(differences), kind="stable")[:MOST_DIFFERENT]
     counts = Counter(np.sign(differences).tolist())
     largest = [index for index in order.tolist() if differences[index]]

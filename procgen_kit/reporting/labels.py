@@ -8,10 +8,14 @@ from typing import Any
 from procgen_kit.reporting.runs import Run
 
 MAX_VALUE = 28  # characters of a value in a label
+_TIME_LIMIT = "stop.time_total_s"
+# Each with the `stop_reason` of a run that it ends.
+_LIMITS = {_TIME_LIMIT: "time", "stop.training_iteration": "iterations", "stop.episode_reward_mean": "return"}
 
 
 def group(runs: list[Run]) -> dict[str, list[Run]]:
     """Each setting's runs, one for each game and seed. It also gives every run its `label` and `repeats`."""
+    _settle_limits(runs)
     by_setting: dict[tuple[str, str], list[Run]] = {}
     of_game = {(run.label, *run.games): run.settings for run in runs}
     mixed = {run.label for run in runs if run.settings != of_game[run.label, *run.games]}
@@ -24,9 +28,10 @@ def group(runs: list[Run]) -> dict[str, list[Run]]:
     groups = {}
     for label, members in zip(labels, by_setting.values(), strict=True):
         unique = label if labels.count(label) == 1 else f"{label} ({members[0].name})"
+        _mark_early_ends(members)
         counted: dict[tuple[Any, ...], Run] = {}
         for run in sorted(members, key=_worth, reverse=True):
-            best = counted.setdefault((*run.games, run.seed), run)
+            best = counted.setdefault((*run.games, run.name if run.is_outside else run.seed), run)
             run.label = unique
             run.repeats = None if best is run else best.name
         groups[unique] = [run for run in members if not run.repeats]
@@ -39,8 +44,33 @@ def differences(runs: list[Run]) -> dict[str, list[str]]:
     return {key: values for key, values in table.items() if len(set(values)) > 1}
 
 
-def _worth(run: Run) -> tuple[bool, int, int]:
-    return bool(run.score), run.env_steps, run.score["episodes"] if run.score else 0
+def _settle_limits(runs: list[Run]) -> None:
+    """A limit is a part of a method only where it ended the run.
+
+    A run that the clock ended, beside others like it that had time enough, is one of their seeds.
+    """
+    for run in runs:
+        for key, reason in _LIMITS.items():
+            if run.stop_reason != reason:
+                run.settings[key] = "null"
+    in_time = [(run.label, run.settings) for run in runs if run.is_finished and run.stop_reason != "time"]
+    for run in runs:
+        if (run.label, run.settings | {_TIME_LIMIT: "null"}) in in_time:
+            run.settings[_TIME_LIMIT] = "null"
+
+
+def _mark_early_ends(runs: list[Run]) -> None:
+    """If the clock has ended every run of a method, their steps vary, and only a far shorter one is early."""
+    longest = max((run.env_steps for run in runs if run.is_finished), default=0)
+    share = 0.5 if all(run.stop_reason == "time" for run in runs if run.is_finished) else 0.95
+    for run in runs:
+        is_short = run.stop_reason == "time" and run.env_steps < share * longest
+        is_cut = not run.is_finished and run.env_steps < 0.95 * run.values["stop.timesteps_total"]
+        run.ended_early = is_short or is_cut
+
+
+def _worth(run: Run) -> tuple[bool, bool, int, int]:
+    return not run.ended_early, bool(run.score), run.env_steps, run.score["episodes"] if run.score else 0
 
 
 def _label(run: Run, namesakes: list[Run]) -> str:
@@ -55,9 +85,10 @@ def _label(run: Run, namesakes: list[Run]) -> str:
 
     while table and (not chosen or merit(chosen[-1])[0] < len(namesakes)) and len(chosen) < len(table):
         chosen.append(max((key for key in table if key not in chosen), key=merit))
-    parts = [
-        f"{key.rpartition('.')[2]}={_shortened(table[key][index], table[key])}" for key in sorted(chosen)
-    ]
+    parts = []
+    for key in sorted(chosen):
+        name = key if key.endswith(".py") else key.rpartition(".")[2]
+        parts.append(f"{name}={_shortened(table[key][index], table[key])}")
     return " ".join([run.label, *parts])
 
 

@@ -1,11 +1,11 @@
 """Writes one self-contained HTML page about some runs, and the same plots and tables as files."""
 
 import logging
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from procgen_kit.reporting import baseline as baselines
 from procgen_kit.reporting import comparison, plots, remarks, summaries
 from procgen_kit.reporting.html import inline, render
 from procgen_kit.reporting.labels import group
@@ -14,11 +14,10 @@ from procgen_kit.reporting.runs import Run, read_runs
 from procgen_kit.runs.folder import slug
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
-from procgen_kit.system.files import check_writable, read_json, write_atomic, write_json
+from procgen_kit.system.files import check_writable, is_as_written, write_for_user
 
 log = logging.getLogger(__name__)
 MAX_VIDEOS = 32
-WRITTEN = ".report.json"  # in the folder of figures: the last report's files
 
 
 def page_path(output: Path | None, name: str) -> Path:
@@ -35,28 +34,33 @@ def write_report(
     figures: Path | None = None,
     labels: Sequence[tuple[str, Path]] = (),
     score_name: str | None = None,
+    baseline: Path | None = None,
 ) -> dict[str, Any]:
     output = page_path(output, "report.html")
     if figures:
         check_writable(figures / "runs.csv", "--figures")
-    damaged: list[Path] = []
-    runs = read_runs(paths if paths or labels else [project.outputs()], labels, score_name, damaged)
+    runs, unreadable = read_runs(
+        paths if paths or labels else [project.outputs()], labels, score_name, baseline
+    )
     groups = group(runs)
+    compared = baselines.verdicts(groups) if baseline else []
+    verdicts = [each.as_data() for each in compared]
     scores = {label: found for label, members in groups.items() if (found := comparison.scores_of(members))}
     rows = [row for label, members in groups.items() if (row := comparison.aggregate(label, members))]
     pairs = comparison.improvements(scores)
     curves = _curves(groups)
-    warning = summaries.few_seeds(groups)
+    warning = summaries.warning_about(groups)
     drawn = curves | (
         {"profiles": plots.profiles(*comparison.profiles(scores), list(groups))} if scores else {}
     )
     tables = [
+        baselines.table(compared),
         summaries.games(groups),
         summaries.scores(rows, warning),
         summaries.improvements(pairs, comparison.ranked(scores)[comparison.MAX_COMPARED :], warning),
         *(summaries.runs(runs), summaries.time(runs), summaries.config_differences(groups)),
     ]
-    said = [(f"{path} is damaged, so that run is left out.", "") for path in damaged]
+    said = [(sentence, "") for sentence in unreadable]
     said += [remark for label, members in groups.items() for remark in remarks.about_setting(label, members)]
     said += [remark for run in runs for remark in remarks.about_run(run, score_name)]
     filmed = {
@@ -69,6 +73,7 @@ def write_report(
         runs=runs,
         groups=groups,
         remarks=said,
+        verdicts=verdicts,
         score_name=score_name,
         tables={table.name: table for table in tables if table.rows},
         plots={
@@ -79,7 +84,7 @@ def write_report(
             (filmed[key], inline("video/mp4", filmed[key].clip())) for key in sorted(filmed)[:MAX_VIDEOS]
         ],
     )
-    write_atomic(output, page.encode(errors="replace"))
+    write_for_user(output, page)
     files: dict[str, bytes] = {}
     if figures:
         files = {
@@ -95,6 +100,7 @@ def write_report(
     return {
         **written,
         "runs": len(runs),
+        "verdicts": verdicts,
         "scores": rows,
         "improvements": pairs,
         "remarks": [" ".join(each).strip() for each in said],
@@ -103,16 +109,14 @@ def write_report(
 
 def _replace_figures(folder: Path, files: dict[str, bytes], own_names: tuple[str, ...]) -> None:
     """An earlier report's other files go, unless someone has changed them since."""
-    before = (read_json(folder / WRITTEN) or {}).get("crc32", {})
     for path in sorted(folder.iterdir()):
         if path.name not in files and path.is_file() and path.name.startswith(own_names):
-            if before.get(path.name) == zlib.crc32(path.read_bytes()):
+            if is_as_written(path):
                 path.unlink()
             else:
                 log.warning("%s is not of this report. Delete it if it is an earlier one's.", path)
     for name, content in files.items():
-        write_atomic(folder / name, content)
-    write_json(folder / WRITTEN, {"crc32": {name: zlib.crc32(content) for name, content in files.items()}})
+        write_for_user(folder / name, content)
 
 
 def _curves(groups: dict[str, list[Run]]) -> dict[str, plots.Plot]:

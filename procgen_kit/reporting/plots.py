@@ -74,11 +74,15 @@ def scored_curve(curve: Curve, score: dict[str, Any], test_curve: Curve = ()) ->
                 *np.transpose(points), "C0" + style, marker="." if len(points) < 20 else None
             )
     end = max((steps for steps, _ in curve), default=0)
-    error = score["ci95"] and score["ci95"][1] - mean
+    low, high = score["ci95"] or (mean, mean)
+    error = [[max(0, mean - low)], [max(0, high - mean)]]
     legend[f"{score['episodes']} fresh episodes: {mean:.2f}"] = axes.errorbar(
         end, mean, error, fmt="C1o", capsize=4
     )
-    axes.set_xlim(left=0)
+    if end:
+        axes.set_xlim(left=0)
+    else:  # there is no step to place it at
+        axes.set(xticks=[], xlabel="no training episode has finished")
     return Plot(axes, legend).with_legend("png")
 
 
@@ -107,7 +111,8 @@ def seed_bands(
             )
             if (alone := np.convolve(np.isnan(returns).any(0), [1, 1, 1])[1:-1] > 0).any():
                 plot.axes.plot(steps, np.where(alone, returns, np.nan).T, style, color=look["color"], lw=0.6)
-            name = f"{label}{kind}, {len(curves)}{f' of {len(seeds)}' * (len(curves) < len(seeds))} seed(s)"
+            count = f"{len(curves)} of {len(seeds)}" if len(curves) < len(seeds) else len(seeds)
+            name = f"{label}{kind}, {count} seed(s)"
             if (first_end := min(curve[-1][0] for curve in curves)) < 0.95 * steps[-1]:
                 name += f" up to {first_end:,.0f} steps"
             (plot.legend[name],) = plot.axes.plot(steps, returns.mean(0), style, **look)

@@ -19,16 +19,23 @@ def about_run(run: Run, score_name: str | None) -> Iterator[Remark]:
         yield f"{run.name} failed. Mend this cause before you train it again:", str(run.summary.get("error"))
     if run.repeats:
         yield f"{run.name} is left out of the scores and curves: it repeats the seed of {run.repeats}.", ""
+    if run.ended_early:
+        yield f"{run.name} is left out of the scores: it ended early, after {run.env_steps:,} steps.", ""
+    elif run.stop_reason == "time":
+        yield f"{run.name} was ended by its time limit, after {run.env_steps:,} steps.", ""
+    if run.is_outside:
+        return
     if without := [game for game in run.games if not run.curve(game)]:
         yield f"{run.name} has no curve: it has logged no finished episode of {', '.join(without)}.", ""
     if whole and whole != checkpoints[0]:
         yield f"The last checkpoint of {run.name} is damaged, so {whole.name} stands for it.", ""
-    if len(run.code) > 1:
-        yield f"{run.name} was resumed with other code: {', '.join(code.differing(run.code))}.", ""
+    if edited := code.edited(run.code):
+        yield f"{run.name} was resumed with other code: {', '.join(edited)}.", ""
     if run.score:
         return
     if not whole:
-        reason = f"{run.name} is not scored: it has no {'undamaged ' * bool(checkpoints)}checkpoint."
+        kind = "undamaged checkpoint" if checkpoints else "checkpoint"
+        reason = f"{run.name} is not scored: it has no {kind}."
         can_go_on = not (has_failed or run.is_finished)
         yield (
             (f"{reason} Run:", f"./run.sh train {path}/experiment.yaml --output {path}")
@@ -48,16 +55,8 @@ def about_run(run: Run, score_name: str | None) -> Iterator[Remark]:
 
 
 def about_setting(label: str, runs: list[Run]) -> Iterator[Remark]:
-    if changed := code.differing([run.code[-1] for run in runs if run.code]):
-        commits = dict.fromkeys(
-            f"{run.name} at {run.code[-1]['commit'] or 'no commit'}" for run in runs if run.code
-        )
-        yield (
-            f"The runs of {label} came from different code. {', '.join(changed)} differ(s) between them:",
-            "\n".join(commits),
-        )
     if any(run.settings != runs[0].settings for run in runs):
-        yield f"{label} has other settings for some games than for others.", ""
+        yield f"{label} has other settings or other code for some games than for others.", ""
     for conditions in dict.fromkeys(
         ", ".join(f"{k}={v}" for k, v in run.score.get("conditions", {}).items()) for run in runs if run.score
     ):

@@ -8,50 +8,55 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from procgen_kit.reporting.html import inline
-from procgen_kit.scoring.examination import Examination
+from procgen_kit.scoring.examination import Examination, Pictures
+from procgen_kit.scoring.recording import Episode
 
 MAX_FRAMES = 3000  # in a page, at about 3 kB each
-LAST_STEPS = 60  # how an episode ended is always shown in full
+LAST_STEPS = 45  # how an episode ended is always shown in full
 SHEET_COLUMNS = 50
 
 
 def replays(agents: list[Examination], indices: list[int]) -> dict[int, list[dict[str, Any]]]:
     """Each agent's episode at each index. Long episodes lose frames evenly, and short ones none."""
-    lengths = np.array([len(agent.episodes[index].steps) for agent in agents for index in indices])
+    lengths = np.array([len(agent.episodes[index]) for agent in agents for index in indices])
     most = max(size for size in range(MAX_FRAMES + 1) if np.minimum(lengths, size).sum() <= MAX_FRAMES)
     found: dict[int, list[dict[str, Any]]] = {index: [] for index in indices}
     for agent in agents:
-        episodes = [agent.episodes[index] for index in indices]
-        shown = [_shown_steps(len(episode.steps), most) for episode in episodes]
-        rows = [episode.steps[steps] for episode, steps in zip(episodes, shown, strict=True)]
-        frames = rows[0]["frames"]
-        is_picture = frames.dtype == np.uint8 and frames.shape[3:] == (3,)
-        has_overlay = is_picture and rows[0]["obs"].ndim == 4
-        heats = agent.saliencies(rows) if has_overlay else [None] * len(rows)
-        for index, episode, steps, row, heat in zip(indices, episodes, shown, rows, heats, strict=True):
-            found[index].append(
-                {
-                    "steps": steps.tolist(),
-                    "size": frames.shape[1:3],
-                    "frames": _sheet(row["frames"]) if is_picture else None,
-                    "heat": None if heat is None else _sheet(_smoothed(heat)),
-                    "actions": row["actions"].tolist(),
-                    "chances": _numbers(agent.probabilities(episode)[steps]),
-                    "values": _numbers(agent.values(episode)),
-                    "returns": _numbers(agent.returns(episode)),
-                    "rewards": _numbers(episode["rewards"]),
-                    "surprises": agent.surprises(episode),
-                    "ending": episode.played.outcome,
-                }
-            )
+        shown = {index: _shown_steps(agent, agent.episodes[index], most) for index in indices}
+        pictures = agent.pictures(shown)
+        for index, steps in shown.items():
+            found[index].append(_packed(agent, agent.episodes[index], steps, pictures[index]))
     return found
 
 
-def _shown_steps(count: int, most: int) -> np.ndarray:
+def _packed(agent: Examination, episode: Episode, steps: np.ndarray, pictures: Pictures) -> dict[str, Any]:
+    frames = pictures.frames
+    is_picture = frames.dtype == np.uint8 and frames.shape[3:] == (3,)
+    return {
+        "steps": steps.tolist(),
+        "size": frames.shape[1:3],
+        "frames": _sheet(frames) if is_picture else None,
+        "heat": _sheet(_smoothed(pictures.heat)) if is_picture and pictures.heat is not None else None,
+        "actions": episode["actions"][steps].tolist(),
+        "chances": _numbers(agent.probabilities(episode)[steps]),
+        "values": _numbers(agent.values(episode)),
+        "returns": _numbers(agent.returns(episode)),
+        "rewards": _numbers(episode["rewards"]),
+        "clipping": agent.clipping(episode),
+        "surprises": agent.surprises(episode),
+        "ending": episode.played.outcome,
+    }
+
+
+def _shown_steps(agent: Examination, episode: Episode, most: int) -> np.ndarray:
+    """The ending, every reward and every surprise, and as many others as there is room for."""
+    count = len(episode)
     if count <= most:
         return np.arange(count)
-    early = np.linspace(0, count - LAST_STEPS, most - LAST_STEPS, endpoint=False).astype(int)
-    return np.concatenate([early, np.arange(count - LAST_STEPS, count)])
+    marked = [*np.flatnonzero(episode["rewards"]), *agent.surprises(episode)]
+    kept = np.union1d(marked, np.arange(count - LAST_STEPS, count)).astype(int)
+    room = max(most - len(kept), LAST_STEPS)
+    return np.union1d(kept, np.linspace(0, count - LAST_STEPS, room, endpoint=False).astype(int))
 
 
 def _smoothed(heat: np.ndarray) -> np.ndarray:

@@ -9,12 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from procgen_kit.config import schedules
 from procgen_kit.config.checking import as_data
 from procgen_kit.config.games import PRIVATE_GAMES, EnvConfig
-from procgen_kit.config.keys import Config
-from procgen_kit.config.schema import DEVICE_KEYS, LAYOUT_KEYS, PROCGEN, Stop, flatten, settings_of
-from procgen_kit.runs import folder
+from procgen_kit.config.schema import DEVICE_KEYS, LAYOUT_KEYS, PROCGEN, settings_of
+from procgen_kit.runs import code, folder
 from procgen_kit.runs.progress import Row, read_rows
+from procgen_kit.runs.record import OUTSIDE, RECORD, Record
 from procgen_kit.scoring.video import as_mp4
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 _GAME = "config.env_config.env_name"
 _SEED = "config.seed"
 _NOT_LEARNT = (
-    "chunk_size",
     "deterministic",
     "evaluation_interval",
     "evaluation_num_episodes",
@@ -46,6 +46,8 @@ class Run:
     rows: list[Row]
     code: list[dict[str, Any]]  # each version that it has had
     is_named: bool  # by the user, with --label
+    is_baseline: bool = False
+    ended_early: bool = False  # so that its score is not its method's
     repeats: str | None = None  # a further run of the same setting, game and seed, which counts in its place
 
     @property
@@ -88,14 +90,32 @@ class Run:
     def was_overlapped(self) -> bool:
         return bool(self.summary.get("max_policy_lag"))
 
+    @property
+    def mode(self) -> str:
+        return str(self.values.get("config.env_config.distribution_mode", "easy"))
+
     def task(self, game: str) -> str:
-        mode = self.values.get("config.env_config.distribution_mode", "easy")
-        parts = [
-            game,
-            "" if mode == "easy" else str(mode),
-            f"{self.num_levels} levels" * bool(self.num_levels),
-        ]
-        return ", ".join(filter(None, parts))
+        parts = [game]
+        if self.mode != "easy":
+            parts.append(self.mode)
+        if self.num_levels:
+            parts.append(f"{self.num_levels} levels")
+        return ", ".join(parts)
+
+    @property
+    def schedule_end(self) -> int | None:
+        """The step at which its learning rate's schedule ends."""
+        points = schedules.in_steps(self.values["config.lr_schedule"], self.values["stop.timesteps_total"])
+        return int(points[-1][0]) if points else None
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether the kit has only scored its policy."""
+        return bool(self.values["run"] == OUTSIDE)
+
+    @property
+    def stop_reason(self) -> str:
+        return "trained elsewhere" if self.is_outside else str(self.summary.get("stop_reason", "unknown"))
 
     def curve(self, game: str, column: str = "mean_return") -> list[tuple[float, float]]:
         return curve_of(self.rows, column if self.games == [game] else f"{column}/{game}")
@@ -107,13 +127,32 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return self.summary.get("stop_reason") in folder.FINISHED
+        return self.is_outside or self.stop_reason in folder.FINISHED
 
     @cached_property
     def settings(self) -> dict[str, str]:
         shown = {key: value for key, value in self.values.items() if key not in _NOT_COMPARED}
-        shown |= {_GAME: sorted(self.games)} if len(self.games) > 1 else {}
+        if len(self.games) > 1:
+            shown[_GAME] = sorted(self.games)
+        for schedule, constant in schedules.CONSTANTS.items():
+            if points := schedules.in_steps(shown[f"config.{schedule}"], shown["stop.timesteps_total"]):
+                shown[f"config.{schedule}"] = points
+                shown[f"config.{constant}"] = "scheduled"
+        if self.is_outside:  # nothing else is known of its training
+            shown = {key: value for key, value in shown.items() if key == "run" or ".env_config." in key}
+        shown |= self._edited_code()
         return {key: v if isinstance(v, str) else json.dumps(v) for key, v in sorted(shown.items())}
+
+    def _edited_code(self) -> dict[str, str]:
+        """A mark of what each file computes, apart from the files that are as the kit ships them."""
+        marks = {}
+        copy = self.path / code.COPY
+        for name, digest in self.code[-1]["files"].items() if self.code else ():
+            if not code.is_shipped(name, digest) and (
+                mark := code.meaning(name, digest, copy)
+            ) != code.shipped_meaning(name):
+                marks[name] = mark[:7]
+        return marks
 
     def clip_path(self) -> Path | None:
         """Release 1.0 stored WebM."""
@@ -130,32 +169,69 @@ def read_runs(
     paths: list[Path],
     labels: Sequence[tuple[str, Path]] = (),
     score_name: str | None = None,
-    damaged: list[Path] | None = None,
-) -> list[Run]:
-    """Those with a label come first, in its order. A record that cannot be read is added to `damaged`."""
+    baseline: Path | None = None,
+) -> tuple[list[Run], list[str]]:
+    """The runs, and a sentence about each that cannot be read.
+
+    Those with a label come first, in its order.
+    """
     found: dict[Path, str | None] = {}
     for label, path in [*labels, *((None, path) for path in paths)]:
-        if not (below := folder.runs_in(project.find_file(path))):
-            raise Refused(f"There is no run in {path}. Give a folder that `train` or `sweep` wrote.")
-        for run in below:
+        for run in _runs_below(path):
             if found.setdefault(run.resolve(), label) != label and label:
                 raise Refused(f"--label: {run} is both {found[run.resolve()]} and {label}. Give it one name.")
-    runs = []
+    baselines = [run.resolve() for run in _runs_below(baseline)] if baseline else []
+    if baselines and not found.keys() - set(baselines):
+        raise Refused(
+            f"--baseline {baseline}: it holds all the runs, so none is left to compare. Name your own too."
+        )
+    found |= {path: None for path in baselines if path not in found}
     top = os.path.commonpath([path.parent for path in found])
-    defaults = flatten({"stop": as_data(Stop()), "config": as_data(Config())})  # for keys newer than a run
+    runs = []
+    unreadable = []
     for path, label in found.items():
-        if "resolved" not in (record := read_json(path / folder.RECORD) or {}):
-            log.warning("%s is damaged, so that run is left out.", path / folder.RECORD)
-            (damaged if damaged is not None else []).append(path.relative_to(top) / folder.RECORD)
-            continue
-        ((name, experiment),) = record["resolved"].items()
-        summary = read_json(path / folder.SUMMARY) or {}
-        values = defaults | settings_of(experiment)
-        stored = (summary, folder.current_score(path, score_name), read_rows(path), record.get("code", []))
-        runs.append(Run(path, str(path.relative_to(top)), label or name, values, *stored, bool(label)))
+        try:
+            runs.append(_read_run(path, str(path.relative_to(top)), label, score_name, path in baselines))
+        except _Unreadable as error:
+            log.warning("%s", error)
+            unreadable.append(str(error).replace(f"{top}{os.sep}", ""))
+    tasks = {run.task(game) for run in runs if not run.is_baseline for game in run.games}
+    runs = [run for run in runs if any(run.task(game) in tasks for game in run.games)]
     if not runs:
-        raise Refused("No run could be read.")
-    return runs
+        raise Refused(" ".join(["No run could be read.", *unreadable[:1]]))
+    return runs, unreadable
+
+
+class _Unreadable(Exception):
+    pass
+
+
+def _runs_below(path: Path) -> list[Path]:
+    if not (below := folder.runs_in(project.find_file(path))):
+        raise Refused(f"There is no run in {path}. Give a folder that `train` or `sweep` wrote.")
+    return below
+
+
+def _read_run(path: Path, name: str, label: str | None, score_name: str | None, is_baseline: bool) -> Run:
+    try:
+        folder.refuse_links(path)
+    except Refused as refusal:
+        raise _Unreadable(f"{refusal} Until then, that run is left out.") from None
+    if (record := Record.read(path)) is None:
+        raise _Unreadable(f"{path / RECORD} is damaged, so that run is left out.")
+    ((experiment_name, experiment),) = record.resolved.items()
+    return Run(
+        path,
+        name,
+        label or (f"{experiment_name} (baseline)" if is_baseline else experiment_name),
+        settings_of(experiment),
+        read_json(path / folder.SUMMARY) or {},
+        folder.current_score(path, score_name),
+        read_rows(path),
+        record.code,
+        is_named=bool(label),
+        is_baseline=is_baseline,
+    )
 
 
 def curve_of(rows: list[Row], column: str = "mean_return") -> list[tuple[float, float]]:

@@ -1,6 +1,7 @@
 """The report's tables."""
 
-from statistics import fmean, stdev
+from collections import defaultdict
+from statistics import fmean
 from typing import Any
 
 from matplotlib.ticker import EngFormatter
@@ -17,14 +18,21 @@ ENOUGH_SEEDS = 5
 Cells = list[list[str | Number]]
 
 
-def few_seeds(groups: dict[str, list[Run]]) -> str:
+def warning_about(groups: dict[str, list[Run]]) -> str:
+    """What must go with the figures, wherever they go."""
+    sentences = []
     counts = [len(seeds) for runs in groups.values() for seeds in comparison.returns_of(runs).values()]
-    if min(counts, default=ENOUGH_SEEDS) >= ENOUGH_SEEDS:
-        return ""
-    return (
-        f"Some figures rest on only {min(counts)} seed(s). "
-        f"With fewer than {ENOUGH_SEEDS}, deviations and intervals are unreliable."
-    )
+    if min(counts, default=ENOUGH_SEEDS) < ENOUGH_SEEDS:
+        sentences.append(
+            f"Some figures rest on only {min(counts)} seed(s). "
+            f"With fewer than {ENOUGH_SEEDS}, deviations and intervals are unreliable."
+        )
+    early = [
+        f"{run.name} ({run.env_steps:,} steps)" for runs in groups.values() for run in runs if run.ended_early
+    ]
+    if early:
+        sentences.append(f"Left out, because they ended early: {', '.join(early)}.")
+    return " ".join(sentences)
 
 
 def games(groups: dict[str, list[Run]]) -> Table:
@@ -34,37 +42,39 @@ def games(groups: dict[str, list[Run]]) -> Table:
     columns: dict[str, list[Number]] = {}
     for label, runs in scored.items():
         returns = comparison.returns_of(runs)
-        scores = comparison.scores_of(runs)
-        columns[label] = [_over_seeds(returns[game].tolist() if game in returns else []) for game in names]
-        columns[label].append(
-            Number(fmean(each.mean() for each in scores.values()) if len(scores) == len(names) else None, 3)
-        )
-    for run in (
-        run
-        for runs in scored.values()
-        for run in runs
-        if run.is_like_published and run.score and not run.score.get("conditions")
+        means = [fmean(seeds.values()) for seeds in comparison.scores_of(runs).values()]
+        columns[label] = [Number.over_seeds(list(returns.get(game, {}).values())) for game in names]
+        columns[label].append(Number(fmean(means) if len(means) == len(names) else None, 3))
+    for runs in scored.values():
+        for run in runs:
+            columns |= _published_column(run, names)
+    rows: Cells = []
+    if names:
+        rows = [list(row) for row in zip([*names, "Mean normalised score"], *columns.values(), strict=True)]
+    return Table("games", ["Game", *columns], rows, warning_about(groups))
+
+
+def _published_column(run: Run, names: list[str]) -> dict[str, list[Number]]:
+    """PPO's returns at the budget nearest to this run's, if the run can be set against them."""
+    if (
+        run.ended_early
+        or run.is_outside
+        or not run.is_like_published
+        or not run.score
+        or run.score.get("conditions")
     ):
-        points = [ppo_at(game, run.num_levels, run.env_steps) for game in names]
-        if known := next(filter(None, points), None):
-            label = (
-                f"Published PPO, {EngFormatter(sep='')(float(f'{known[0]:.2g}'))} steps"
-                + ", 200 levels" * bool(run.num_levels)
-            )
-            means: Any = [
-                point and normalize(game, "easy", point[1]) for game, point in zip(names, points, strict=True)
-            ]
-            columns[label] = [
-                Number(point[1], 2, deviation=point[2], seeds=3) if point else Number(None)
-                for point in points
-            ]
-            columns[label].append(Number(None if None in means else fmean(means), 3))
-    rows: Cells = (
-        [list(row) for row in zip([*names, "Mean normalised score"], *columns.values(), strict=True)]
-        if names
-        else []
-    )
-    return Table("games", ["Game", *columns], rows, few_seeds(groups))
+        return {}
+    points = [ppo_at(game, run.num_levels, run.env_steps) for game in names]
+    if not (known := next(filter(None, points), None)):
+        return {}
+    label = f"Published PPO, {EngFormatter(sep='')(float(f'{known[0]:.2g}'))} steps"
+    if run.num_levels:
+        label += ", 200 levels"
+    cells = [Number(point[1], 2, deviation=point[2], seeds=3) if point else Number(None) for point in points]
+    means: Any = [
+        point and normalize(game, "easy", point[1]) for game, point in zip(names, points, strict=True)
+    ]
+    return {label: [*cells, Number(None if None in means else fmean(means), 3)]}
 
 
 def scores(rows: list[dict[str, Any]], warning: str) -> Table:
@@ -74,7 +84,7 @@ def scores(rows: list[dict[str, Any]], warning: str) -> Table:
         [
             row["label"],
             *(_estimate(row, key) for key in columns),
-            Number(row["runs"], note=f"{row['unfinished']} unfinished" if row["unfinished"] else ""),
+            Number(row["runs"], note=f"{len(row['left_out'])} left out" if row["left_out"] else ""),
             ", ".join(row["games"]),
         ]
         for row in rows
@@ -100,8 +110,12 @@ def runs(found: list[Run]) -> Table:
     header = ["Run", "Setting", "Game", "Seed", "Steps", "Stopped by", "Training return", "Rollout return"]
     cells: Cells = [
         [
-            *(run.name, run.label, game, str(run.seed), Number(run.env_steps)),
-            run.summary.get("stop_reason", "unknown"),
+            run.name,
+            run.label,
+            game,
+            "-" if run.is_outside else str(run.seed),
+            Number(None if run.is_outside else run.env_steps),
+            run.stop_reason,
             Number(curve[-1][1] if (curve := run.curve(game)) else None, 2),
             scored(run.scores.get(game)),
             *([scored(run.scores.get(game, {}).get("on_training_levels"))] if limited else []),
@@ -109,7 +123,7 @@ def runs(found: list[Run]) -> Table:
         for run in found
         for game in dict.fromkeys([*run.games, *run.scores])
     ]
-    return Table("runs", header + ["On training levels"] * limited, cells)
+    return Table("runs", [*header, "On training levels"] if limited else header, cells)
 
 
 def time(found: list[Run]) -> Table:
@@ -127,14 +141,21 @@ def time(found: list[Run]) -> Table:
 
 
 def config_differences(groups: dict[str, list[Run]]) -> Table:
-    found = differences([members[0] for members in groups.values()])
-    return Table("differences", ["Key", *groups], [[key, *values] for key, values in found.items()])
-
-
-def _over_seeds(values: list[float]) -> Number:
-    if not values:
-        return Number(None)
-    return Number(fmean(values), 2, deviation=stdev(values) if len(values) > 1 else None, seeds=len(values))
+    """A named method may have other settings for some games. Its cell then has each value, with its games."""
+    runs = [run for members in groups.values() for run in members]
+    rows: Cells = []
+    for key in differences(runs):
+        cells = []
+        for members in groups.values():
+            games_by_value: dict[str, list[str]] = defaultdict(list)
+            for run in members:
+                games_by_value[run.settings.get(key, "as shipped" if key.endswith(".py") else "null")] += (
+                    run.games
+                )
+            listed = [f"{value} ({', '.join(sorted(set(each)))})" for value, each in games_by_value.items()]
+            cells.append("; ".join(listed if len(listed) > 1 else games_by_value))
+        rows.append([key, *cells])
+    return Table("differences", ["Key", *groups], rows)
 
 
 def _estimate(row: dict[str, Any], key: str) -> Number:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean, stdev
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {
@@ -14,6 +15,7 @@ _LATEX |= {
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
+    "±": r"$\pm$",
 }
 _LATEX |= {char: "\\" + char for char in "&%$#_{}"}
 
@@ -26,6 +28,12 @@ class Number:
     note: str = ""
     deviation: float | None = None
     seeds: int | None = None
+
+    @classmethod
+    def over_seeds(cls, values: Sequence[float]) -> "Number":
+        if not values:
+            return cls(None)
+        return cls(fmean(values), 2, deviation=stdev(values) if len(values) > 1 else None, seeds=len(values))
 
     def __str__(self) -> str:
         spread = "" if self.deviation is None else f" ± {self.deviation:,.{self.digits}f}"

@@ -45,7 +45,7 @@ def test_seeds_are_not_stretched_past_their_end():
 
 def test_runs_are_grouped_and_scored_by_setting(runs, tmp_path):
     root, scores = runs
-    groups = group(read_runs([root, *scores]))
+    groups = group(read_runs([root, *scores])[0])
     assert {label: len(members) for label, members in groups.items()} == {
         f"{NAME} lr=0.001": 4,
         f"{NAME} lr=0.0001": 1,
@@ -58,9 +58,9 @@ def test_runs_are_grouped_and_scored_by_setting(runs, tmp_path):
 def test_a_score_from_before_more_training_is_not_shown(tmp_path):
     train(game(), tmp_path, machine=LAPTOP)
     rollout(tmp_path, 1)
-    assert read_runs([tmp_path])[0].score
+    assert read_runs([tmp_path])[0][0].score
     train(game(steps=384), tmp_path, machine=LAPTOP)
-    assert read_runs([tmp_path])[0].score is None
+    assert read_runs([tmp_path])[0][0].score is None
     with pytest.raises(Refused, match="no run in"):
         read_runs([tmp_path / "checkpoints"])
 
@@ -105,9 +105,9 @@ def test_settings_are_named_by_what_tells_them_apart(runs, tmp_path):
     others = {"gamma": 0.5, "lambda": 0.5, "grad_clip": 9.0, "vf_loss_coeff": 9.0, "num_sgd_iter": 9}
     for index, config in enumerate([{"lr_schedule": schedules[0]}, {"lr_schedule": schedules[1], **others}]):
         altered(next(iter(runs[1])), tmp_path / str(index), **config)
-    assert list(group(read_runs([tmp_path]))) == [f"{NAME} num_sgd_iter={passes}" for passes in (1, 9)]
+    assert list(group(read_runs([tmp_path])[0])) == [f"{NAME} num_sgd_iter={passes}" for passes in (1, 9)]
     altered(next(iter(runs[1])), tmp_path / "2", lr_schedule=schedules[1])
-    first, second = group(read_runs([tmp_path / "0", tmp_path / "2"]))
+    first, second = group(read_runs([tmp_path / "0", tmp_path / "2"])[0])
     assert [first, second] == [f"{NAME} lr_schedule=[..., [500000, {end}], ...]" for end in (0.0003, 0.0001)]
 
 
@@ -115,7 +115,7 @@ def test_runs_of_one_name_are_told_apart_and_a_setting_keeps_its_colour(runs, tm
     starpilot, _, bigfish, *_ = runs[1]
     for source, name, lr in ((bigfish, "a/run", 0.5), (bigfish, "b/run", 0.25), (starpilot, "c/run", 0.25)):
         altered(source, tmp_path / name, lr=lr)
-    found = read_runs([tmp_path / name for name in "abc"])
+    found, _ = read_runs([tmp_path / name for name in "abc"])
     assert [run.name for run in found] == ["a/run", "b/run", "c/run"]
     colours = [[line.get_color() for line in f.legend.values()] for f in pages._curves(group(found)).values()]
     assert colours == [["C0", "C1"], ["C1"]]
@@ -132,7 +132,7 @@ def test_a_killed_run_shows_its_steps_and_one_episode_no_interval(tmp_path):
 
 
 def test_published_returns_stand_only_beside_their_own_kind(runs):
-    (run,) = read_runs([next(iter(runs[1]))])
+    (run,), _ = read_runs([next(iter(runs[1]))])
 
     def legend(end, levels, column="mean_return"):
         run.values["config.env_config.num_levels"] = levels
@@ -177,5 +177,5 @@ def test_a_clip_from_release_1_is_shown_in_h264(runs, tmp_path):
     path = altered(next(iter(runs[1])), tmp_path / "old")
     write_video([np.zeros((1, 64, 64, 3), np.uint8)] * 5, path / "clip.webm")
     (path / "clip.mp4").unlink()
-    (tmp_path / "shown").write_bytes(read_runs([path])[0].clip())
+    (tmp_path / "shown").write_bytes(read_runs([path])[0][0].clip())
     assert av.open(tmp_path / "shown").streams.video[0].codec.name == "h264"
