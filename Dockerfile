@@ -1,8 +1,9 @@
 ARG BASE_IMAGE=python:3.11.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
+# The games draw with Qt. On a GPU, torch compiles some of its kernels' launchers, and needs a C compiler.
 RUN apt-get update \
- && apt-get install -y --no-install-recommends libqt5gui5 \
+ && apt-get install -y --no-install-recommends libqt5gui5 gcc libc6-dev \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 1001 --create-home aicrowd \
  && chmod 755 /home/aicrowd \

@@ -22,7 +22,7 @@ def print_summary(summary: dict[str, Any]) -> None:
                 f"The checkpoint {summary['checkpoint']} is intact. Repeat the command to go on from it."
             )
         else:
-            err.print("Nothing was saved. Mend the cause, then start again with --fresh.")
+            err.print("Nothing was saved. Mend the cause, then repeat the command.")
         return
     ending = endings[summary["stop_reason"]]
     if not summary["trained_steps"]:
@@ -66,6 +66,40 @@ def print_score(result: dict[str, Any], stored_as: str | None = None) -> None:
         for part in ([*whole["games"].values(), whole | {"game": "mean"}] if "games" in whole else [whole])
     ]
     print_table(["game", "on", "episodes", "mean return", "normalised", "ended"], rows)
+
+
+def describe_speed(speed: dict[str, Any]) -> str:
+    verdict = "fits" if speed["fits_time_limit"] else "does not fit"
+    return (
+        f"At about {speed['steps_per_second']:,.0f} steps/s on this machine, {speed['budget_steps']:,} "
+        f"steps take {duration(speed['budget_seconds'])}. That {verdict} the time limit of "
+        f"{duration(speed['time_limit_s'])}."
+    )
+
+
+def describe_winner(best: dict[str, Any]) -> str:
+    def listed(values: dict[str, Any]) -> str:
+        return ", ".join(f"{key}={value}" for key, value in values.items())
+
+    lead = best["lead"]
+    if lead is None:
+        return (
+            f"The only setting that was trained to the end has {best['score']:.3f}: {listed(best['values'])}"
+        )
+    if not lead["is_clear"]:
+        return (
+            f"No clear winner. {listed(best['values'])} has the highest score, {best['score']:.3f}, but "
+            f"cannot be told from {listed(lead['over'])}, which is {lead['difference']:.3f} behind. Add "
+            "--seeds or --episodes."
+        )
+    low, high = lead["ci95"]
+    text = f"Best, with {best['score']:.3f}: {listed(best['values'])}\n"
+    text += f"It leads the next by {lead['difference']:.3f} (95% interval {low:.3f} to {high:.3f})."
+    if not lead["over_seeds"]:
+        text += (
+            " That covers the luck of the episodes only. Another seed may rank them otherwise: add --seeds."
+        )
+    return text
 
 
 def _endings(result: dict[str, Any]) -> str:

@@ -58,7 +58,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             get_current_context().meta["json"] = os.dup(1)
             os.dup2(2, 1)
         try:
-            function(*args, **kwargs)
+            function(*args, **{name: _with_home(value) for name, value in kwargs.items()})
         except KeyboardInterrupt:
             err.print("Interrupted.")
             finish({"ok": False, "error": "interrupted"}, 1)
@@ -70,6 +70,13 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             finish({"ok": False, "error": describe(error)}, 1)
 
     return run
+
+
+def _with_home(value: Any) -> Any:
+    """A shell leaves the `~` of `--output=~/page.html` as it is."""
+    if isinstance(value, list):
+        return list(map(_with_home, value))
+    return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
 
 
 def interrupt_on_signals() -> None:

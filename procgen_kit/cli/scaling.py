@@ -18,7 +18,7 @@ from procgen_kit.cli.output import (
 )
 from procgen_kit.cli.training import load, read_draft
 from procgen_kit.system.errors import Refused
-from procgen_kit.system.files import check_writable, write_json
+from procgen_kit.system.files import check_writable, write_for_user, write_json
 
 
 def tune(
@@ -61,7 +61,7 @@ def tune(
     best = result["best"]
     out.print(f"Best: {describe(best)}{', which is what `auto` picks' if best['auto'] else ''}.")
     if write:
-        write.write_text(experiment.with_config(**{key: best[key] for key in LAYOUT_KEYS}).to_yaml())
+        write_for_user(write, experiment.with_config(**{key: best[key] for key in LAYOUT_KEYS}).to_yaml())
         out.print(f"Saved as {write}.")
     verdict = "fits" if result["fits_time_limit"] else "does not fit"
     out.print(
@@ -77,9 +77,15 @@ def sweep(
     games: Annotated[
         str, typer.Option(metavar="A,B", help="Games, or `all`. Default: the experiment's.")
     ] = "",
-    seeds: Annotated[int, typer.Option(min=1, help="Seeds for each, from the experiment's own upward.")] = 1,
+    seeds: Annotated[
+        int,
+        typer.Option(
+            min=1, help="Runs of each game and setting. Their seeds count up from the experiment's."
+        ),
+    ] = 1,
     samples: Annotated[
-        int | None, typer.Option(min=1, help="Draws from the uniform, loguniform and choice ranges.")
+        int | None,
+        typer.Option(min=1, help="How many settings to draw from the uniform, loguniform and choice ranges."),
     ] = None,
     search: Annotated[
         Literal["random", "bayes"],
@@ -98,17 +104,17 @@ def sweep(
     ray_address: RayAddress = None,
     as_json: Json = False,
 ) -> None:
-    """Train and score games x seeds x grid values x samples. Repeating the command resumes it."""
-    from procgen_kit.cli.display import number
+    """Train and score every combination of games, seeds and settings. Repeating the command resumes it."""
+    from procgen_kit.cli.display import describe_winner, number
     from procgen_kit.cluster.grid import Grid
     from procgen_kit.config.games import GAMES
     from procgen_kit.config.schema import as_yaml
-    from procgen_kit.runs.folder import asked_of
+    from procgen_kit.runs.record import Record
     from procgen_kit.system.errors import suggest
 
-    names = (
-        list(GAMES) if games == "all" else [name.strip().lower() for name in games.split(",") if name.strip()]
-    )
+    names = [name.strip().lower() for name in games.split(",") if name.strip()]
+    if names == ["all"]:
+        names = list(GAMES)
     if unknown := [
         f"--games: unknown game `{name}`. {suggest(name, GAMES)}" for name in names if name not in GAMES
     ]:
@@ -147,11 +153,11 @@ def sweep(
     print_table(["trial", "status", "mean return", "normalised", "steps/s"], rows)
     out.print(f"Runs: {result['output']}")
     if (best := result["best"]) and best["values"]:
-        out.print(
-            f"Best, with {best['score']:.3f}: {', '.join(f'{k}={v}' for k, v in best['values'].items())}"
-        )
+        out.print(describe_winner(best))
     if write and best and result["status"] != "interrupted":
-        write.write_text(as_yaml(asked_of(Path(best["runs"][0])) or {}), encoding="utf-8")
+        record = Record.read(Path(best["runs"][0]))
+        assert record
+        write_for_user(write, as_yaml(record.asked))
         out.print(f"Saved as {write}.")
     elif write:
         err.print(f"There is no winner yet, so {write} is not written.")

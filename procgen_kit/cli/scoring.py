@@ -9,10 +9,12 @@ import typer
 
 from procgen_kit.cli.output import Json, err, finish, interrupt_on_signals, interval, out
 from procgen_kit.config.games import GAMES, MAX_LEVEL
+from procgen_kit.system import project
 from procgen_kit.system.errors import Refused, suggest
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run, a checkpoint, or a folder of zoo/.")]
 Seed = Annotated[int, typer.Option(min=0, help="Fixes the levels and the actions.")]
+Level = Annotated[int | None, typer.Option(min=0, max=MAX_LEVEL, help="Play only this level.")]
 Conditions = Annotated[
     list[str] | None,
     typer.Option(
@@ -25,11 +27,14 @@ Conditions = Annotated[
 
 def rollout(
     path: Annotated[
-        Path | None, typer.Argument(metavar="[RUN or CHECKPOINT]", help="Default: the newest run.")
+        Path | None,
+        typer.Argument(
+            metavar="[POLICY]", help="A run, a checkpoint or an ONNX file. Default: the newest run."
+        ),
     ] = None,
     episodes: Annotated[int, typer.Option(min=1, max=1_000_000, help="Episodes to play of each game.")] = 100,
     seed: Seed = 0,
-    level: Annotated[int | None, typer.Option(min=0, max=MAX_LEVEL, help="Play only this level.")] = None,
+    level: Level = None,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a .gif, .mp4 or .webm clip.")
     ] = None,
@@ -41,6 +46,10 @@ def rollout(
     store: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Keep this score in the run's folder, for report --score NAME."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep an ONNX file's score in a new folder, for report."),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -57,13 +66,22 @@ def rollout(
 
         return play_remotely(path, Path(socket))
     from procgen_kit.cli.display import print_score
+    from procgen_kit.scoring.outside import is_onnx, rollout_outside
     from procgen_kit.scoring.rollout import rollout
 
-    result = rollout(
-        path, episodes, seed, level, video, None, parse_overrides(assignments or []), record, store
-    )
-    err.print(f"Checkpoint: {result['checkpoint']}")
+    conditions = parse_overrides(assignments or [])
+    if is_onnx(path):
+        if record or store:
+            raise Refused("--record and --store are for a run. Keep an ONNX file's score with --output DIR.")
+        result = rollout_outside(project.find_file(path), episodes, seed, conditions, output, level, video)
+    elif output:
+        raise Refused("--output is for an ONNX file. A run keeps its score in its own folder.")
+    else:
+        result = rollout(path, episodes, seed, level, video, None, conditions, record, store)
+        err.print(f"Checkpoint: {result['checkpoint']}")
     print_score(result, store)
+    if video:
+        out.print(f"Video: {video}")
     finish(result)
 
 
@@ -74,6 +92,7 @@ def inspect(
     ] = None,
     episodes: Annotated[int, typer.Option(min=1, max=2000, help="Episodes to play of each game.")] = 64,
     seed: Seed = 0,
+    level: Level = None,
     assignments: Conditions = None,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: outputs/inspect.html.")
@@ -88,7 +107,7 @@ def inspect(
     keep_freed_memory()
     interrupt_on_signals()
     paths = [path, other] if other else [path]
-    result = write_inspection(paths, output, episodes, seed, parse_overrides(assignments or []))
+    result = write_inspection(paths, output, episodes, seed, parse_overrides(assignments or []), level)
     for name, run in zip(paths, result["runs"], strict=True):
         shares = ", ".join(f"{outcome} {share:.0%}" for outcome, share in run["shares"].items())
         out.print(f"{name}: {shares}. Mean return {interval(run)}.")
@@ -162,12 +181,20 @@ def report(
     score: Annotated[
         str | None, typer.Option(metavar="NAME", help="Use the scores that rollout --store NAME kept.")
     ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH", help="Runs, such as zoo, that the others are measured against at equal steps."
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write one self-contained HTML page about runs or sweeps."""
     from procgen_kit.reporting.page import write_report
 
-    result = write_report(paths or [], output, figures, list(map(_label, label or [])), score)
+    result = write_report(paths or [], output, figures, list(map(_label, label or [])), score, baseline)
+    for verdict in result["verdicts"]:
+        out.print(verdict["sentence"], style="bold")
     out.print(f"Report on {result['runs']} run(s): {result['output']}")
     for remark in result["remarks"]:
         err.print(remark)

@@ -137,9 +137,9 @@ def final(
     ]
     print_table(["rank", "team", "submission", "final score"], rows)
     failed = any(row["rank"] is None for row in ranking)
-    out.print(
-        "The final ranking is published." + " Repeat the command to try the failed ones again." * failed
-    )
+    out.print("The final ranking is published.")
+    if failed:
+        out.print("Repeat the command to try the failed ones again.")
     finish({"final": ranking}, int(failed))
 
 

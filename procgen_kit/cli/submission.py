@@ -1,5 +1,6 @@
 """validate, build, evaluate, submit and init."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -23,12 +24,11 @@ from procgen_kit.system.errors import Problem, Refused
 if TYPE_CHECKING:
     from procgen_kit.competition.client import Client
 
-RoundName = Annotated[
-    str,
-    typer.Option(
-        "--round", metavar="NAME or FILE", help="smoke, sample-efficiency, generalization, or a YAML file."
-    ),
-]
+ROUND = typer.Option(
+    "--round",
+    metavar="NAME or FILE",
+    help="smoke, sample-efficiency, generalization, all-games, or a YAML file.",
+)
 
 
 def echo(text: str) -> None:
@@ -38,12 +38,20 @@ def echo(text: str) -> None:
 
 def validate(
     static: Annotated[bool, typer.Option("--static", help="Run none of the submission's code.")] = False,
+    round_name: Annotated[str | None, ROUND] = None,
     as_json: Json = False,
 ) -> None:
     """Check the submission, and report every problem with its fix."""
+    from procgen_kit.cli.display import describe_speed
+    from procgen_kit.competition.rounds import load_round
     from procgen_kit.competition.validate import validate
 
-    report = validate(require_root(), static)
+    report = validate(require_root(), static, load_round(round_name) if round_name else None)
+    if report["experiment"]:
+        under = f", under the round {report['round']}" if report["round"] else ""
+        out.print(f"Checked {report['experiment']}, which run.sh names{under}.")
+    if report["speed"]:
+        out.print(describe_speed(report["speed"]))
     for problem in report["problems"]:
         style = "red" if problem["severity"] == "error" else "yellow"
         out.print(f"{problem['severity']} [{problem['code']}] {Problem(**problem)}", style=style)
@@ -81,7 +89,7 @@ def build(
 
 
 def evaluate(
-    round_name: RoundName = "smoke",
+    round_name: Annotated[str, ROUND] = "smoke",
     seed: Annotated[int, typer.Option(min=0, help="Fixes the rollout's levels and actions.")] = 0,
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a folder in outputs/.")] = None,
     as_json: Json = False,
@@ -109,6 +117,8 @@ def print_evaluation(result: dict[str, Any]) -> None:
         print_table(["game", "mean return", "normalised"], rows)
     if result["status"] == "scored":
         out.print(f"Score: {interval(result, 'score', 3)}", style="bold")
+    elif result.get("phase") == "cancelled":
+        out.print("The organisers cancelled it.")
     elif result["status"] == "failed":
         out.print(printable(f"Failed in {result['phase']}: {result.get('reason', '')}"), style="red")
     else:
@@ -149,7 +159,7 @@ def submit(
         return finish(result)
     said = "Your team has sent this tree before, as" if result["duplicate"] else "Accepted as"
     err.print(f"{said} submission {result['id']}. It goes on if you press Ctrl-C; to look again, run:")
-    err.print(f"./run.sh status {result['id']} --server {server} --follow")
+    err.print(f"./run.sh status {result['id']} --server {shlex.quote(server)} --follow")
     follow_submission(client, result["id"], follow=True)
 
 

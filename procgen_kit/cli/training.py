@@ -16,6 +16,7 @@ from procgen_kit.cli.output import (
     out,
 )
 from procgen_kit.system import project
+from procgen_kit.system.files import write_for_user
 
 if TYPE_CHECKING:
     from procgen_kit.config.loader import Draft
@@ -27,9 +28,10 @@ RunOutput = Annotated[
 
 
 def read_draft(path: Path | None, assignments: list[str] | None) -> "Draft":
-    from procgen_kit.config.loader import Draft, parse_overrides
+    from procgen_kit.config.loader import parse_overrides
+    from procgen_kit.runs.resuming import read_experiment
 
-    draft = Draft.read(project.find_file(path) if path else project.default_experiment())
+    draft = read_experiment(project.find_file(path) if path else project.default_experiment())
     return draft.with_values(parse_overrides(assignments or []))
 
 
@@ -69,7 +71,8 @@ def quickstart(output: RunOutput = None, assignments: Assignments = None, as_jso
     video = run / "video.gif"
     err.print("Scoring it on 500 fresh levels...")
     result = rollout(run, episodes=500, video=video)
-    curve.write_bytes(scored_curve(curve_of(rows := read_rows(run)), result, curve_of(rows, "test_return")))
+    rows = read_rows(run)
+    write_for_user(curve, scored_curve(curve_of(rows), result, curve_of(rows, "test_return")))
     print_score(result)
     out.print(f"Learning curve: {curve}\nVideo: {video}")
     finish({**summary, "rollout": result, "curve": str(curve), "video": str(video)})

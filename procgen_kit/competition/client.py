@@ -1,6 +1,7 @@
 """Talks to an evaluation server."""
 
 import codecs
+import ipaddress
 import logging
 import os
 import tempfile
@@ -26,6 +27,13 @@ class Unreachable(Failed):
     pass
 
 
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 class Client:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
@@ -35,8 +43,14 @@ class Client:
             raise Refused(f"--server {url}: write a whole address, such as http://127.0.0.1:8000.")
         if not (self.token.isascii() and self.token.isprintable()):
             raise Refused(f"{TOKEN_VARIABLE} holds characters that no token has. Copy it again.")
-        if self.token and parts.scheme == "http" and parts.hostname not in ("127.0.0.1", "localhost", "::1"):
-            log.warning("Your token travels unencrypted to %s. Ask for an https address.", parts.hostname)
+        if self.token and parts.scheme == "http" and not _is_loopback(parts.hostname):
+            raise Refused(
+                f"--server {url}: your token would travel unencrypted. Ask the organisers for an https "
+                "address, or reach the server through a tunnel, such as ssh -L 8000:127.0.0.1:8000 HOST."
+            )
+        # A proxy would see the token of a plain request, even of one for this machine.
+        self.session = requests.Session()
+        self.session.trust_env = parts.scheme == "https" or not self.token
 
     def submit(self, root: Path, name: str, dry_run: bool) -> dict[str, Any]:
         name = checked_name(name, "submission")
@@ -88,7 +102,7 @@ class Client:
 
     def _call(self, method: str, route: str, **options: Any) -> requests.Response:
         try:
-            response = requests.request(
+            response = self.session.request(
                 method,
                 f"{self.url}/api/{route}",
                 auth=self._sign,

@@ -53,7 +53,7 @@ def remove_leftovers(client: Any, owner: str) -> None:
     for container in client.containers.list(
         all=True, filters={"label": f"{OWNER_LABEL}={owner}"}, ignore_removed=True
     ):
-        _remove(container)
+        remove(container)
 
 
 class Sandbox:
@@ -117,7 +117,7 @@ class Sandbox:
     def __enter__(self) -> "Sandbox":
         try:
             # The engine finishes a request that we abandon, and we would never learn the container's id.
-            with _signals_held():
+            with signals_held():
                 self.container = self._create()
             output = self.container.attach(stream=True)
             self.container.start()
@@ -128,13 +128,13 @@ class Sandbox:
         except BaseException as error:
             if self.container is None:
                 raise
-            _remove(self.container)
+            remove(self.container)
             if isinstance(error, docker.errors.APIError):
                 raise Failed(f"The container did not start: {error.explanation}") from None
             raise
 
     def __exit__(self, *_: object) -> None:
-        _remove(self.container)
+        remove(self.container)
         self.reader.join(10)
 
     def running(self) -> bool:
@@ -180,19 +180,19 @@ class Sandbox:
 
 def _cause(log: str) -> str:
     """The kit's own account of a failure, without its advice on what to run next, or else the log's end."""
-    if told := re.findall(r"(?ms)^Training failed\. (.*?)(?:^The checkpoint |^Nothing was saved|\Z)", log):
-        first, *rest = told[-1].strip().splitlines()
+    if reports := re.findall(r"(?ms)^Training failed\. (.*?)(?:^The checkpoint |^Nothing was saved|\Z)", log):
+        first, *rest = reports[-1].strip().splitlines()
         return "\n".join([first, *rest[-(CAUSE_LINES - 1) :]])[:2000]
     return "\n".join(log.strip().splitlines()[-CAUSE_LINES:])[-2000:]
 
 
-def _remove(container: Any) -> None:
-    with _signals_held(), suppress(docker.errors.NotFound):
+def remove(container: Any) -> None:
+    with signals_held(), suppress(docker.errors.NotFound):
         container.remove(force=True, v=True)
 
 
 @contextmanager
-def _signals_held() -> Iterator[None]:
+def signals_held() -> Iterator[None]:
     """Delivers Ctrl-C and its like only when the block has ended. They never reach other threads."""
     held: list[int] = []
     in_main = threading.current_thread() is threading.main_thread()

@@ -7,32 +7,37 @@ import os
 import socket
 import tempfile
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from procgen_kit.competition import bridge, image, untrusted
+from procgen_kit.competition import bridge, image, isolation, untrusted
 from procgen_kit.competition.containers import Limits, Sandbox, folder_owner, remove_leftovers
 from procgen_kit.competition.engine import USABLE_MEMORY, Slot, has_gpu
-from procgen_kit.competition.rounds import ROUND_VARIABLE, Round
+from procgen_kit.competition.rounds import Round
 from procgen_kit.competition.static import check_static
 from procgen_kit.competition.tree import Tree
-from procgen_kit.config.games import normalize
+from procgen_kit.config.games import GAMES
 from procgen_kit.envs.procgen import make_envs, require_qt
 from procgen_kit.reporting.plots import scored_curve
 from procgen_kit.runs.progress import parse_rows
-from procgen_kit.scoring.referee import SHORT_CLIP_STEPS, Referee, stream_seed
-from procgen_kit.scoring.statistics import Estimate, weighted_interval
+from procgen_kit.scoring.referee import CLIP_ENVS, SHORT_CLIP_STEPS, Referee, stream_seed
+from procgen_kit.scoring.statistics import Estimate, return_interval
 from procgen_kit.scoring.video import write_video
 from procgen_kit.system.errors import Failed, Refused
-from procgen_kit.system.files import FORMAT_VERSION, locked, read_json, write_json
+from procgen_kit.system.files import FORMAT_VERSION, read_json, write_json
+from procgen_kit.system.locks import locked
+from procgen_kit.system.project import ROUND_VARIABLE
 
 RECORD = "evaluation.json"
 LOG = "log.txt"
 # In a game's folder, once it has got that far.
 TRAINED = "trained.json"
 RESULT = "result.json"
+PUBLIC_CLIP = "public-clip.gif"  # an earlier release's clip.gif shows secret levels, and is served to nobody
+PUBLIC_SEED = 1  # of the levels that a server films
 CURVE_POINTS = 200
 MAX_BUILD_LOG = 2_000_000
 
@@ -58,10 +63,13 @@ def evaluate(
     slot: Slot | None = None,
     weights: Path | None = None,
     failed_tag: str | None = None,
+    on_server: bool = False,
 ) -> dict[str, Any]:
     """The result, scored or failed. Games that `output` already holds a result for are not run again.
 
-    A game is not trained if the earlier evaluation in `weights` still has its checkpoint.
+    A game is not trained if the earlier evaluation in `weights` still has its checkpoint. On a
+    server, the code is a stranger's and the levels are secret: the build is isolated, and other levels are
+    filmed.
     """
     require_qt()
     with image.connect() as client, locked(output, "Wait for it, or choose another --output."):
@@ -86,7 +94,9 @@ def evaluate(
                 file.write(text)
                 echo(text)
 
-            evaluation = _Evaluation(client, round_, seed, output, log, on_phase, slot or Slot(), weights)
+            evaluation = _Evaluation(
+                client, round_, seed, output, log, on_phase, slot or Slot(), weights, on_server
+            )
             result = evaluation.run(tree, tag or image.default_tag(tree), failed_tag)
         result = {
             "identity": current,
@@ -101,11 +111,15 @@ def evaluate(
 
 def overall_score(games: dict[str, dict[str, Any]], round_: Round) -> Estimate:
     """The weighted normalised score. Its interval covers the luck of episodes, not of training."""
-    scores: Any = [
-        [normalize(game, round_.distribution_mode, value) for value in games[game]["returns"]]
-        for game in round_.games
-    ]
-    return weighted_interval(scores, list(round_.games.values()))
+    mode = round_.distribution_mode
+    shares = {game: weight / sum(round_.games.values()) for game, weight in round_.games.items()}
+    ends = {game: getattr(GAMES[game], mode) for game in shares}
+    # Normalising is linear, so the score is a weighted sum of the mean returns, less that of the blind ones.
+    slopes = {game: shares[game] / (best - blind) for game, (blind, best) in ends.items()}
+    offset = sum(slopes[game] * blind for game, (blind, _) in ends.items())
+    mean, interval = return_interval([games[game]["returns"] for game in shares], list(slopes.values()))
+    scale = sum(slopes.values())
+    return scale * mean - offset, interval and [scale * bound - offset for bound in interval]
 
 
 class _Evaluation:
@@ -119,7 +133,9 @@ class _Evaluation:
         on_phase: Callable[[str, str | None], None],
         slot: Slot,
         weights: Path | None,
+        on_server: bool,
     ) -> None:
+        self.on_server = on_server
         self.client = client
         self.round = round_
         self.seed = seed
@@ -158,8 +174,7 @@ class _Evaluation:
             if errors:
                 raise Failed("\n".join(map(str, errors[:50])))
             self.enter("build")
-            options = image.BuildOptions(seconds=self.round.build_time_s, failed_tag=failed_tag)
-            self.image = image.build(self.client, tree, tag, options, self.owner, self.build_log())
+            self.image = self.build(tree, tag, failed_tag)
             for game in self.round.games:
                 games[game] = self.finished(game) or self.play(game)
         except Failed as failure:
@@ -174,6 +189,15 @@ class _Evaluation:
         self.game = game
         self.log(f"== {phase} {game or ''}".rstrip() + "\n")
         self.on_phase(phase, game)
+
+    def build(self, tree: Tree, tag: str, failed_tag: str | None) -> str:
+        options = image.BuildOptions(seconds=self.round.build_time_s, failed_tag=failed_tag)
+        with ExitStack() as stack:
+            if self.on_server:
+                isolation.refuse_engine_fetches(tree)
+                limited = replace(options, memory=self.memory)
+                options = stack.enter_context(isolation.isolated(self.client, limited, self.owner))
+            return image.build(self.client, tree, tag, options, self.owner, self.build_log())
 
     def build_log(self) -> Callable[[str], None]:
         room = MAX_BUILD_LOG
@@ -215,17 +239,30 @@ class _Evaluation:
             raise Failed("Training left no checkpoint in $OUTPUTS_DIR.")
         write_json(folder / TRAINED, {})
         self.enter("rollout", game)
-        result = self.roll_out(game, outputs, folder)
+        result, clip = self.roll_out(game, outputs, self.round.episodes, self.seed)
+        if not self.on_server:
+            write_video(clip, folder / "clip.gif", scale=1)
+        elif not self.weights:  # the final shows no clips
+            self.film(game, outputs, folder / PUBLIC_CLIP)
         (folder / "curve.png").write_bytes(scored_curve(_curve(run), result))
         write_json(folder / RESULT, result)
         self.log(f"{game}: mean return {result['mean_return']:.2f} over {result['episodes']} episodes\n")
         return result
 
-    def roll_out(self, game: str, outputs: Path, folder: Path) -> dict[str, Any]:
-        env_config = {"env_name": game, "distribution_mode": self.round.distribution_mode}
-        referee = Referee(
-            partial(make_envs, env_config), self.round.episodes, self.seed, *env_config.values()
-        )
+    def film(self, game: str, outputs: Path, path: Path) -> None:
+        try:
+            _, clip = self.roll_out(game, outputs, CLIP_ENVS, PUBLIC_SEED)
+        except Failed as failure:  # the score stands
+            self.log(f"No clip could be filmed: {failure}\n")
+        else:
+            write_video(clip, path, scale=1)
+
+    def roll_out(
+        self, game: str, outputs: Path, episodes: int, seed: int
+    ) -> tuple[dict[str, Any], list[Any]]:
+        mode = self.round.distribution_mode
+        make = partial(make_envs, {"env_name": game, "distribution_mode": mode})
+        referee = Referee(make, episodes, seed, game, mode)
         with (
             tempfile.TemporaryDirectory(prefix="pk", dir="/tmp") as scratch,
             socket.socket(socket.AF_UNIX) as listener,
@@ -237,14 +274,11 @@ class _Evaluation:
             listener.bind(str(door / "socket"))
             (door / "socket").chmod(0o666)
             listener.listen(1)
-            environment = {"PROCGEN_KIT_REFEREE": "/referee/socket", "EPISODES": str(self.round.episodes)}
+            environment = {"PROCGEN_KIT_REFEREE": "/referee/socket", "EPISODES": str(episodes)}
             readable = {"/outputs": outputs, "/referee": door}
             with self.sandbox("--rollout", self.round.rollout_time_s, environment, readable=readable) as box:
-                seconds = bridge.serve(
-                    listener, referee, game, stream_seed("actions", self.seed), box.running
-                )
-        write_video(referee.clip[:SHORT_CLIP_STEPS], folder / "clip.gif", scale=1)
-        return {**referee.result(), "play_seconds": seconds}
+                seconds = bridge.serve(listener, referee, game, stream_seed("actions", seed), box.running)
+        return {**referee.result(), "play_seconds": seconds}, referee.clip[:SHORT_CLIP_STEPS]
 
     def sandbox(self, flag: str, seconds: float, environment: dict[str, str], **mounts: Any) -> Sandbox:
         disk = int(self.round.disk_gb * 2**30)

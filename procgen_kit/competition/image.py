@@ -36,6 +36,8 @@ class BuildOptions:
     network: str | None = None
     torch_flavour: str | None = None
     seconds: float = 3600
+    memory: int | None = None  # bytes, for each step
+    proxy: str | None = None
     failed_tag: str | None = None  # names the layers of a build that fails, so that they can be removed
 
 
@@ -65,6 +67,8 @@ def build(
         "BASE_IMAGE": options.base_image or os.environ.get("PROCGEN_KIT_BASE_IMAGE"),
         "TORCH_FLAVOUR": options.torch_flavour or os.environ.get("PROCGEN_KIT_TORCH_FLAVOUR"),
     }
+    arguments |= dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), options.proxy)
+    limits = {"memory": options.memory, "memswap": options.memory} if options.memory else {}
     for problem in buildkit_problems(tree):
         raise Failed(f"The image cannot be built. {problem}")
     layers: list[str] = []
@@ -80,6 +84,8 @@ def build(
                 decode=True,
                 buildargs={name: value for name, value in arguments.items() if value},
                 network_mode=options.network or os.environ.get("PROCGEN_KIT_BUILD_NETWORK"),
+                container_limits=limits,
+                use_config_proxy=not options.proxy,  # the organiser's own may hold a password
                 timeout=options.seconds + 60,
             )
             for event in _until(events, options.seconds):

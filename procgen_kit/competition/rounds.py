@@ -1,6 +1,7 @@
 """A round: the games, budgets and limits under which submissions are compared."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,17 +17,20 @@ from procgen_kit.config.reader import read_yaml
 from procgen_kit.config.schema import PROCGEN
 from procgen_kit.config.settings import setting
 from procgen_kit.system.errors import Refused, suggest
-from procgen_kit.system.project import PACKAGE
+from procgen_kit.system.project import PACKAGE, ROUND_VARIABLE
 
 SHIPPED = PACKAGE / "rounds"
-ROUND_VARIABLE = "PROCGEN_KIT_ROUND"
 
 
 @dataclass
 class Round:
     games: dict[str, float] = setting({}, "Each game with its weight, or a plain list of games.")
-    distribution_mode: Literal["easy", "hard"] = setting("easy", "For training and rollout.")
-    num_levels: int = setting(0, "Training levels. 0: all. Rollout uses all.", ge=0, le=MAX_LEVEL)
+    distribution_mode: Literal["easy", "hard"] = setting(
+        "easy", "The games' difficulty, in training and at rollout."
+    )
+    num_levels: int = setting(
+        0, "The number of training levels. 0 uses all, as a rollout always does.", ge=0, le=MAX_LEVEL
+    )
     timesteps_total: int = setting(8_000_000, "Game steps of training, for each game.", ge=1)
     time_total_s: float = setting(7200.0, "Seconds of training, for each game.", gt=0)
     episodes: int = setting(1000, "Rollout episodes, for each game.", ge=1, le=1_000_000)
@@ -116,7 +120,7 @@ def _padded(hour: re.Match[str]) -> str:
 
 def load_round(name: str) -> Round:
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
-    path = shipped.get(name, Path(name))
+    path = shipped.get(name.lower(), Path(os.path.expanduser(name)))
     if not path.is_file():
         raise Refused(f"--round {name}: there is no such round or file. {suggest(name, shipped)}")
     checker = Checker(read_yaml(path), "round-invalid")

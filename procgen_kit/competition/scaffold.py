@@ -1,37 +1,29 @@
 """Writes a new submission repository. It carries the kit, which is on no package index."""
 
 import shutil
-import tomllib
 from pathlib import Path
 
 from procgen_kit.competition.tree import git
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
 
+# Only the files on this list are copied: an organiser's folders may also hold a solution or a secret round.
+STARTER_FILES = Path(__file__).with_name("starter-files.txt")
+README = Path(__file__).with_name("starter-readme.md")
+
 
 def write_repository(target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(path.name != ".git" for path in target.iterdir())):
         raise Refused(f"{target} is not empty, and nothing is overwritten. Choose a new folder.")
-    starter = project.starter()
-    # The list of starter files stands once: where the wheel is told to carry them.
-    build = tomllib.loads((starter / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
-    sources = {name: starter / name for name in build["targets"]["wheel"]["force-include"]}
-    if any(source in target.resolve().parents for source in (*sources.values(), project.PACKAGE)):
-        raise Refused(f"{target} lies within the files that would be copied. Choose another folder.")
-    target.mkdir(parents=True, exist_ok=True)
-    for name, source in {**sources, project.PACKAGE.name: project.PACKAGE}.items():
-        if source.is_dir():
-            shutil.copytree(
-                source,
-                target / name,
-                ignore=shutil.ignore_patterns("__pycache__", "starter", ".ipynb_checkpoints"),
-            )
-        else:
-            shutil.copyfile(source, target / name)
+    sources = {"README.md": README}
+    for name in STARTER_FILES.read_text().splitlines():
+        home = project.PACKAGE.parent if name.startswith(f"{project.PACKAGE.name}/") else project.starter()
+        if (home / name).is_file():  # an organiser may have removed one
+            sources[name] = home / name
+    for name, source in sources.items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target / name)
     (target / "run.sh").chmod(0o755)
-    for arguments in (
-        ("init", "--quiet", "--initial-branch=main"),
-        ("add", "--all"),
-        ("add", "--chmod=+x", "run.sh"),
-    ):
-        git(target, *arguments)
+    git(target, "init", "--quiet", "--initial-branch=main")
+    git(target, "add", "--all")
+    git(target, "add", "--chmod=+x", "run.sh")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from procgen_kit.competition.imports import imported_files, unpinned_imports
 from procgen_kit.competition.manifest import read_manifest
+from procgen_kit.competition.rounds import Round
 from procgen_kit.competition.tree import (
     MAX_ENTRIES,
     MAX_FILE_BYTES,
@@ -19,6 +20,7 @@ from procgen_kit.competition.tree import (
     Tree,
     is_sendable,
 )
+from procgen_kit.config import schedules
 from procgen_kit.config.checking import as_data
 from procgen_kit.config.games import EnvConfig
 from procgen_kit.config.loader import Draft
@@ -61,6 +63,28 @@ def check_static(tree: Tree, with_installed: bool = False) -> list[Problem]:
             fix = "Remove its pattern from .dockerignore."
             problems.append(Problem("file-ignored", name, "is needed, but left out of the image", fix))
     return problems
+
+
+def check_round(tree: Tree, round_: Round) -> Iterator[Problem]:
+    """What a round's games and budgets would break, in an experiment that is valid by itself."""
+    name = experiment_path(tree) or ""
+    draft = Draft.read(tree.root / name).with_values(round_.overrides(next(iter(round_.games))))
+    experiment, errors, _ = draft.examine(static_root=tree.root)
+    for error in errors:
+        fix = "Change the experiment so that it suits the round, whose settings you cannot override."
+        yield Problem("round-conflict", name, f"in the round {round_.name}, {error.message}", fix)
+    if "plr" in map(str.lower, experiment.agents) and not round_.num_levels:
+        message = f"PLR chooses among a limited number of levels, and the round {round_.name} trains on all"
+        yield Problem(
+            "round-conflict", name, message, "Leave PLR out, or enter a round such as generalization."
+        )
+    for key in schedules.CONSTANTS:
+        points = schedules.in_steps(getattr(experiment.config, key), round_.timesteps_total)
+        if points and points[-1][0] > round_.timesteps_total:
+            message = f"config.{key} runs to step {points[-1][0]:,}, past the end of the round"
+            yield Problem(
+                "round-schedule", name, message, "Write its places as shares, such as 100%.", None, "warning"
+            )
 
 
 def experiment_path(tree: Tree) -> str | None:
@@ -196,7 +220,7 @@ def _check_experiment(tree: Tree, needed: list[str], with_installed: bool) -> It
             "warning" if code in ("env-options", "initial-weights") else "error",
         )
     targets = [
-        project.agent_target(experiment.run, [tree.root]),
+        *(project.agent_target(agent, [tree.root]) for agent in experiment.agents),
         project.model_target(experiment.config.model.custom_model),
         experiment.env,
         *(key for wrapper in experiment.config.wrappers for key in wrapper),

@@ -5,6 +5,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from procgen_kit.competition.secrets import is_secret
 from procgen_kit.competition.tree import git, in_repository
 from procgen_kit.competition.validate import validate
 from procgen_kit.system.errors import Failed, Problem, Refused
@@ -42,6 +43,19 @@ def require_valid(root: Path) -> None:
         raise Refused([Problem(**problem) for problem in report["problems"]])
 
 
+def _refuse_secrets_in_history(root: Path, remote: str) -> None:
+    """A push sends every commit that the remote lacks, with the files that have been removed since."""
+    options = ["--name-only", "--format=", "--no-renames", "--diff-filter=A", "-z"]
+    added = git(root, "log", *options, "HEAD", "--not", f"--remotes={remote}").stdout.split("\0")
+    tracked = git(root, "ls-files", "-z").stdout.split("\0")  # `validate` names these
+    if found := sorted({name for name in added if name and is_secret(name)} - set(tracked)):
+        raise Refused(
+            f"Earlier commits hold {', '.join(found)}, which looks like a secret, and the push would send "
+            "them. "
+            "Submit from a branch without them: git checkout --orphan clean && git commit"
+        )
+
+
 def submit_tag(root: Path, name: str, remote: str | None, dry_run: bool) -> dict[str, Any]:
     if not re.fullmatch(TAG_PATTERN, name) or ".." in name or name.endswith((".", ".lock")):
         raise Refused(f"`{name}` cannot name a git tag. Use up to 64 letters, digits, dots and dashes.")
@@ -73,6 +87,7 @@ def submit_tag(root: Path, name: str, remote: str | None, dry_run: bool) -> dict
                 f"This commit is already submitted as {used}, and would not be evaluated again. "
                 "Commit a change."
             )
+    _refuse_secrets_in_history(root, remote)
     require_valid(root)
 
     if not dry_run:

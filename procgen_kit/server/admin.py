@@ -7,7 +7,7 @@ from typing import Any
 from procgen_kit.reporting.tables import as_csv
 from procgen_kit.server import final
 from procgen_kit.server.store import Row, Store
-from procgen_kit.system.files import check_writable, write_atomic
+from procgen_kit.system.files import check_writable, write_for_user
 
 
 def export(store: Store, path: Path) -> int:
@@ -50,5 +50,5 @@ def export(store: Store, path: Path) -> int:
     for team in store.teams():
         sent = (store.submission(each) or {} for each in store.ids_of(team))
         rows += [cells(row) for row in sent] or [cells({"team": team}) | {"sent": None}]
-    write_atomic(path, as_csv([list(cells({})), *(list(row.values()) for row in rows)]))
+    write_for_user(path, as_csv([list(cells({})), *(list(row.values()) for row in rows)]))
     return len(rows)

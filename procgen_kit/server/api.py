@@ -41,6 +41,9 @@ def view(store: Store, row: Row, team: str | None) -> dict[str, Any]:
     result = row["result"]
     now = phases[-1] if phases and row["status"] == "running" else result
     waiting = store.queue() if row["status"] == "queued" else []
+    in_final = next((each for each in final.ranking(store) or [] if each["id"] == row["id"]), None)
+    if in_final and team == row["team"]:
+        in_final |= final.failure_of(store, row["id"])
     return {
         **{key: row[key] for key in ("id", "team", "name", "description", "created", "status", "score")},
         "debug": bool(row["debug"]),
@@ -51,7 +54,7 @@ def view(store: Store, row: Row, team: str | None) -> dict[str, Any]:
         "phases": phases,
         "ci95": result.get("ci95"),
         "games": result.get("games", {}),
-        "final": next((each for each in final.ranking(store) or [] if each["id"] == row["id"]), None),
+        "final": in_final,
         **({"reason": result["reason"]} if team == row["team"] and "reason" in result else {}),
     }
 

@@ -29,7 +29,7 @@ from procgen_kit.server.archive import TooLarge
 from procgen_kit.server.scheduler import Scheduler
 from procgen_kit.server.store import BadToken, OverQuota, Store
 from procgen_kit.system.errors import DISK_FULL, Refused
-from procgen_kit.system.files import locked
+from procgen_kit.system.locks import locked
 
 log = logging.getLogger(__name__)
 HEADERS = [

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable
 
+from procgen_kit.competition.evaluate import RECORD
 from procgen_kit.server.job import evaluate_stored
 from procgen_kit.server.store import Row, Store
 from procgen_kit.system.errors import Refused
-from procgen_kit.system.files import locked
+from procgen_kit.system.files import read_json
+from procgen_kit.system.locks import locked
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +20,14 @@ def ranking(store: Store) -> list[Row] | None:
     best = {row["id"] for row in store.leaderboard()}
     shown = enumerate((row for row in rows if row["id"] in best), 1)
     return [{"rank": None if row["score"] is None else rank, **row} for rank, row in shown]
+
+
+def failure_of(store: Store, submission: int) -> dict[str, str]:
+    """The `phase` in which a submission failed in the final, and the `reason`. They are for its team only."""
+    record = read_json(store.root / "final" / str(submission) / RECORD) or {}
+    return {
+        key: record[key].encode(errors="replace").decode() for key in ("phase", "reason") if key in record
+    }
 
 
 def why_withheld(store: Store) -> str | None:

@@ -39,7 +39,9 @@ def evaluate_stored(
     tag = f"{image_repository(store)}:{submission}"
     with tempfile.TemporaryDirectory(dir=store.root / "scratch", ignore_cleanup_errors=True) as code:
         tree = unpack(store.archive(submission), Path(code), check_end=False)
-        result = evaluate(tree, round_, seed, output, tag, failed_tag=f"{tag}-failed", **options)
+        result = evaluate(
+            tree, round_, seed, output, tag, failed_tag=f"{tag}-failed", on_server=True, **options
+        )
     for game in result["games"].values():
         for key in ("levels", "lengths", "outcomes"):
             game.pop(key, None)

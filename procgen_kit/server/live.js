@@ -1,22 +1,28 @@
-// Replaces the parts of the page that are marked `data-live`, for as long as the server expects news.
+// Keeps the parts of the page that are marked `data-live` up to date.
 // Forms lie outside them, so nothing that is being typed is lost.
-function wait(page) {
-  const seconds = page.querySelector("script")?.dataset.seconds;
-  // A timer stands still while a laptop sleeps, so none is longer than a minute.
-  if (seconds) setTimeout(refresh, 1000 * Math.min(60, +seconds + 0.1));
-}
+const seconds = +document.currentScript.dataset.seconds;
+const liveParts = (page) => [...page.querySelectorAll("[data-live]")];
+const shape = (page) => liveParts(page).map((part) => part.id).join();
 
 async function refresh() {
   try {
-    const page = new DOMParser().parseFromString(await (await fetch(location.href)).text(), "text/html");
-    for (const fresh of page.querySelectorAll("[data-live]")) {
-      const shown = document.getElementById(fresh.id);
-      if (shown && shown.innerHTML !== fresh.innerHTML) shown.innerHTML = fresh.innerHTML;
+    const response = await fetch(location.href);
+    if (response.status < 500) {
+      const page = new DOMParser().parseFromString(await response.text(), "text/html");
+      // It is another kind of page now, as when its submission has been hidden.
+      if (shape(page) !== shape(document)) return location.reload();
+      for (const fresh of liveParts(page)) {
+        const shown = document.getElementById(fresh.id);
+        if (shown.innerHTML !== fresh.innerHTML) shown.innerHTML = fresh.innerHTML;
+      }
     }
-    if (page.querySelector("[data-live]")) return wait(page);
   } catch {
     // The server may be restarting.
   }
-  setTimeout(refresh, 3000);
+  wait();
 }
-wait(document);
+
+function wait() {
+  setTimeout(() => (document.hidden ? wait() : refresh()), 1000 * seconds);
+}
+wait();

@@ -58,7 +58,9 @@ class Scheduler:
             if process.poll() is not None or self.store.status(submission) != "running":
                 self._end(submission)
                 self.store.put_back(submission, counts=True)  # if its process died with no result
-                log.info("Submission %d: %s.", submission, self.store.status(submission))
+                row = self.store.submission(submission) or {}
+                is_cancelled = row["result"].get("phase") == "cancelled"
+                log.info("Submission %d: %s.", submission, "cancelled" if is_cancelled else row["status"])
         untidy = [submission for submission in self.store.untidy() if submission not in self.running]
         waiting = self.store.queue(len(self.running) + len(self.free))[len(self.running) :]
         if time.monotonic() < self.paused_until or not (untidy or waiting or self._may_prune()):

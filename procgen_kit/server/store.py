@@ -313,9 +313,8 @@ class Store:
 
 
 def _listed(team: str | None, with_hidden: bool) -> tuple[str, list[str]]:
-    return f"WHERE hidden {'IN (0, 1)' if with_hidden else '= 0'} {'AND team = ?' if team else ''}", [
-        team
-    ] if team else []
+    where = "WHERE hidden IN (0, 1)" if with_hidden else "WHERE hidden = 0"
+    return (f"{where} AND team = ?", [team]) if team else (where, [])
 
 
 def _hashed(token: str) -> str:

@@ -47,7 +47,7 @@ def evaluated(engine, repository, tmp_path):
     def evaluated(train=None, play="true", **limits):
         if train:
             script = f"case $1 in --train) {train};; *) {play};; esac"
-            (repository / "run.sh").write_text(f"#!/bin/sh\nEXPERIMENT=experiments/impala.yaml\n{script}\n")
+            (repository / "run.sh").write_text(f"#!/bin/sh\nEXPERIMENT=experiments/cpu.yaml\n{script}\n")
             (repository / "client.py").write_text(CLIENT)
         commit(repository)
         output = tmp_path / "evaluation"
@@ -95,7 +95,7 @@ def test_a_round_resumes_and_equals_a_local_rollout(engine, repository, tmp_path
     """With a worker, so that Ray runs in the container, and with a wrapper that tries to raise its score."""
     (repository / "toys.py").write_bytes((ROOT / "tests/toys.py").read_bytes())
     edit(
-        repository / "experiments/impala.yaml",
+        repository / "experiments/cpu.yaml",
         "    wrappers:\n",
         "    num_workers: 1\n    wrappers:\n    - toys:Bribe\n",
     )

@@ -9,10 +9,11 @@ from procgen_kit.competition import static
 from procgen_kit.competition.rounds import ROUND_VARIABLE, apply_round, load_round
 from procgen_kit.competition.tree import Tree
 from procgen_kit.competition.validate import validate
+from procgen_kit.config.games import GAMES
 from procgen_kit.config.loader import Draft
 from procgen_kit.system.errors import Refused
 
-EXPERIMENT = "experiments/impala.yaml"
+EXPERIMENT = "experiments/cpu.yaml"
 
 
 def codes(root):
@@ -53,7 +54,7 @@ def test_the_zoo_is_never_sent_and_nothing_may_start_from_it(repository):
         ("aicrowd.json", '"debug"', '"debgu"', "manifest-unknown-key"),
         ("requirements.txt", "torch==", "torch>=", "requirement-unpinned"),
         ("Dockerfile", "-r /tmp/requirements.txt", "torch", "pins-not-installed"),
-        ("run.sh", "experiments/impala.yaml", "experiments/gone.yaml", "experiment-missing"),
+        ("run.sh", "experiments/cpu.yaml", "experiments/gone.yaml", "experiment-missing"),
         (EXPERIMENT, "train_batch_size", "train_bach_size", "experiment-invalid"),
         ("models/small_cnn.py", "import torch\n", "import pytest\nimport torch\n", "import-unpinned"),
         ("Dockerfile", "RUN if [", "RUN --mount=type=cache,target=/root/.cache if [", "needs-buildkit"),
@@ -129,7 +130,36 @@ def test_the_trial_runs_from_a_clean_copy(repository):
     assert [problem["code"] for problem in report["problems"]] == ["train-failed"]
     assert "table.txt" in report["problems"][0]["message"]
     git(repository, "add", "models/table.txt")
-    assert kit("validate", cwd=repository)[0] == {"ok": True, "problems": []}
+    report, said = kit("validate", cwd=repository)
+    assert (report["ok"], report["problems"], report["experiment"]) == (True, [], EXPERIMENT)
+    assert report["speed"]["budget_seconds"] == pytest.approx(8e6 / report["speed"]["steps_per_second"])
+    assert f"Checked {EXPERIMENT}" in said
+    assert "the time limit of 2.0 h" in said
+
+
+@pytest.mark.slow
+def test_a_round_is_tried_as_it_would_run(repository):
+    (repository / "agents/choosy.py").write_text("from agents.plr import Agent\n")
+    edit(
+        repository / EXPERIMENT, "  config:\n", "  run: choosy\n  config:\n    env_config: {num_levels: 5}\n"
+    )
+    commit(repository)
+    (problem,) = validate(repository, round_=load_round("smoke"))["problems"]
+    assert "this round trains on all of them" in problem["message"]
+
+
+def test_what_a_round_would_break_is_found_without_running(repository):
+    edit(
+        repository / EXPERIMENT,
+        "  config:\n",
+        "  run: PLR\n  config:\n    lr_schedule: [[0, 1], [8000000, 0]]\n",
+    )
+    found = {
+        name: validate(repository, True, load_round(name))["problems"] for name in ("smoke", "generalization")
+    }
+    assert [problem["code"] for problem in found["smoke"]] == ["round-conflict", "round-schedule"]
+    assert found["generalization"] == []
+    assert list(load_round("all-games").games) == list(GAMES)
 
 
 def test_a_round_overrides_the_game_levels_and_budgets():

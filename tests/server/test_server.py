@@ -34,6 +34,7 @@ from procgen_kit.server.app import make_app, settle_round
 from procgen_kit.server.scheduler import MAX_STARTS, Scheduler
 from procgen_kit.server.store import Store
 from procgen_kit.system.errors import Refused
+from procgen_kit.system.files import write_json
 
 MARKUP = "<script>alert(1)</script><b>'\";--"
 
@@ -403,7 +404,9 @@ def test_the_pages_keep_up_and_keep_what_is_typed(browser, store, no_engine):
         assert page.inner_text("#reason") == "SECRET cause"
         page.go_back()
         assert page.locator("#state").count() == 1
-        page.click("text=Forget my token")
+        assert MARKUP in page.inner_text("#visitor")
+        page.click("text=Sign out")
+        page.goto(f"{server.url}/submissions/1")
         assert "SECRET" not in page.content()
 
 
@@ -459,6 +462,8 @@ def test_the_pages_after_an_organiser_acts(browser, store, no_engine):
         add(store, team, score)
     store.hide(3, True)
     store.cancel(4)
+    (store.root / "final/2").mkdir(parents=True)
+    write_json(store.root / "final/2/evaluation.json", {"phase": "rollout", "reason": "SECRET cause"})
     with_final(store, {1: 0.375, 2: None})
     store.evaluation(3).mkdir()
     (store.evaluation(3) / "log.txt").write_text("x" * 300_000)
@@ -476,7 +481,28 @@ def test_the_pages_after_an_organiser_acts(browser, store, no_engine):
             True,
         )
         page.goto(f"{server.url}/submissions/2")
-        assert "failed" in page.inner_text("#final")
+        assert ("failed" in page.inner_text("#final"), "SECRET" in page.content()) == (True, False)
+        page.click("nav >> text=Sign in")
+        page.fill("[name=token]", tokens[1])
+        page.keyboard.press("Enter")
+        page.click("#submissions small a")
+        assert page.inner_text("#final-reason") == "In rollout: SECRET cause"
+        assert "SECRET" not in call(f"{server.url}/api/leaderboard").text
+        page.click("text=Sign out")
+        page.goto(f"{server.url}/submissions/99")
+        page.fill("[name=token]", tokens[3])
+        page.keyboard.press("Enter")
+        page.wait_for_selector("text=no submission 99 that your team can see")
+        page.goto(f"{server.url}/submissions/4")
+        assert page.get_attribute("#state", "class") == "cancelled"
+        store.hide(1, True)
+        page.goto(f"{server.url}/submissions/1")
+        store.hide(1, False)
+        page.wait_for_selector("#final")  # an open page follows the organiser
+        store.hide(1, True)
+        page.wait_for_selector("text=Not available")
+        store.hide(1, False)
+        page.click("text=Sign out")
         page.goto(f"{server.url}/submissions/3")
         page.fill("[name=token]", tokens[2])
         page.click("button")
@@ -560,7 +586,7 @@ def test_a_whole_event(engine, browser, store, repository, tmp_path):
         url, command = server.url, [*KIT, "submit", "deuxième <i>essai", "--server", server.url, "--json"]
         with background(command, tmp_path / "client.log", cwd=repository, env=good) as client:
             wait_for(lambda: store.submission(1) or client.poll() is not None)
-            send(rival, "experiments/impala.yaml", "  config:\n", "  config:\n    seed: 5\n")
+            send(rival, "experiments/cpu.yaml", "  config:\n", "  config:\n    seed: 5\n")
             wait_for(lambda: all(len(store.phases(each)) > 2 for each in (1, 2)), 3000)  # both are training
             running = wait_for(lambda: all(found := containers(1, 2)) and found)
             cores = {
@@ -578,6 +604,9 @@ def test_a_whole_event(engine, browser, store, repository, tmp_path):
                 expected = rollout(shutil.copytree(run, tmp_path / "copy"), 8, store.seed(), threads=1)
                 assert scored["games"]["starpilot"]["returns"] == expected["returns"]
                 assert scored["score"] == pytest.approx(expected["normalized_score"])
+                assert [path.name for path in store.evaluation(1).glob("starpilot/*.gif")] == [
+                    "public-clip.gif"
+                ]
                 told = json.dumps(scored) + client.log.read_text()
                 assert not any(str(secret) in told for secret in (*expected["levels"], store.seed()))
 
