@@ -33,7 +33,7 @@ RATIOS = {
 
 def commands(on_gpu: bool, precision: str) -> dict[str, list[Any]]:
     """The most telling first, as time may run out."""
-    seconds, envs, unroll, minibatch = (5, 128, 64, 1024) if on_gpu else (1, 8, 8, 32)
+    seconds, envs, unroll, minibatch = (5, 64, 64, 512) if on_gpu else (1, 8, 8, 32)
     sizes = [f"config.rollout_fragment_length={unroll}", f"config.train_batch_size={envs * unroll}"]
     kit = ["benchmarks.steady", seconds, COMPETITIVE, "config.env_config.env_name=starpilot", *sizes]
     kit.append(f"config.sgd_minibatch_size={minibatch}")

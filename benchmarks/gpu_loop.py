@@ -16,20 +16,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from benchmarks.plain import speed
-from models.impala_cnn import Model
+from models.focus_cnn import Model
 from procgen_kit import make_envs
 from procgen_kit.config.games import GAMES
-from procgen_kit.learning.muon import orthogonalize
+from procgen_kit.learning.muon import MIN_OUTPUTS, orthogonalize
 from procgen_kit.system.machine import usable_cpus
 
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
 GAME = "starpilot"
-GAMMA = 0.995
-LAMBDA = 0.9
-EPOCHS = 2
+GAMMA = 0.99
+LAMBDA = 0.85
+WEIGHT_DECAY = 0.02
+UNKNOWN = -100  # the target that cross_entropy skips
 DISTINCT = np.array(GAMES[GAME].actions)
 
 
@@ -58,11 +60,12 @@ def graphed(*stages: Callable[[], None]) -> Sequence[Callable[[], None]]:
     return [graph.replay for graph in graphs]
 
 
-def forward(options: Any, model: Model, obs: Tensor) -> Any:
-    with torch.autocast(
-        DEVICE.type, getattr(torch, options.precision), options.precision != "float32", False
-    ):
-        return model(obs)
+def forward(options: Any, model: Model, obs: Tensor) -> list[Tensor]:
+    """The logits, the values and the guess of the previous action."""
+    mixed = options.precision != "float32"
+    with torch.autocast(DEVICE.type, getattr(torch, options.precision), mixed, False):
+        outputs = model(obs)
+    return [outputs[name].float() for name in ("logits", "values", "previous_logits")]
 
 
 def log_prob(logits: Tensor, actions: Tensor) -> Tensor:
@@ -125,7 +128,7 @@ class Actor:
     @torch.no_grad()
     def _act(self) -> None:
         self.stack.copy_(self._stacked())
-        logits, _ = forward(self.options, self.model, self.stack)
+        logits = forward(self.options, self.model, self.stack)[0]
         actions = (logits + self.noise.index_select(0, self.t)[0]).argmax(-1)
         self.chosen.copy_(actions, non_blocking=True)
         for key, value in (
@@ -147,20 +150,24 @@ class Learner:
         self.batch = {key: zeros(*tensor.shape, dtype=tensor.dtype) for key, tensor in actor.record.items()}
         self.sums = zeros(3, dtype=torch.float64)
         self.rows = zeros(options.minibatch, dtype=torch.int64)
-        self.gradients = [zeros(options.minibatch, len(DISTINCT)), zeros(options.minibatch)]
+        logits = zeros(options.minibatch, len(DISTINCT))
+        self.gradients = [logits, zeros(options.minibatch), logits.clone()]
         self.groups: dict[torch.Size, list[Any]] = defaultdict(list)
-        for weight in (p for p in model.body.parameters() if p.dim() > 1):
-            self.groups[weight.shape].append(weight)
+        rest = []
+        for weight in model.parameters():
+            if weight.dim() > 1 and len(weight) >= MIN_OUTPUTS:
+                self.groups[weight.shape].append(weight)
+            else:
+                rest.append(weight)
         self.momenta = {
             shape: zeros(len(group), shape[0], shape[1:].numel()) for shape, group in self.groups.items()
         }
-        rest = [p for name, p in model.named_parameters() if p.dim() == 1 or not name.startswith("body")]
-        self.adam = torch.optim.Adam(rest, self.lr, fused=True, capturable=CUDA)
+        self.adam = torch.optim.AdamW(rest, self.lr, weight_decay=WEIGHT_DECAY, fused=True, capturable=CUDA)
         self.outputs: Any = None
         self.forward, self.backward = graphed(self._forward, self._backward)
         (self.prepare,) = graphed(self._prepare)
         self.sums.zero_()
-        self.lr.fill_(2e-3)
+        self.lr.fill_(3e-3)
 
     def take(self, actor: Actor) -> None:
         for key, tensor in actor.record.items():
@@ -173,24 +180,22 @@ class Learner:
 
     def update(self) -> None:
         self.prepare()
-        for _ in range(EPOCHS):
-            for rows in torch.randperm(len(self.steps["targets"]), device=DEVICE).split(len(self.rows)):
-                self.rows.copy_(rows)
-                self.forward()
-                logits, values = (output.detach().requires_grad_() for output in self.outputs)
-                part = {key: tensor[rows] for key, tensor in self.steps.items()}
-                log_probs = logits.log_softmax(-1)
-                ratio = (log_prob(logits, part["actions"]) - part["log_probs"]).exp()
-                surrogate = torch.minimum(
-                    ratio * part["advantages"], ratio.clamp(0.8, 1.2) * part["advantages"]
-                )
-                loss = (
-                    2 * (values - part["targets"]) ** 2
-                    - surrogate
-                    + 0.04 * (log_probs.exp() * log_probs).sum(-1)
-                )
-                torch._foreach_copy_(self.gradients, list(torch.autograd.grad(loss.mean(), [logits, values])))
-                self.backward()
+        for rows in torch.randperm(len(self.steps["targets"]), device=DEVICE).split(len(self.rows)):
+            self.rows.copy_(rows)
+            self.forward()
+            outputs = [output.detach().requires_grad_() for output in self.outputs]
+            loss = self._loss(outputs, {key: tensor[rows] for key, tensor in self.steps.items()})
+            torch._foreach_copy_(self.gradients, list(torch.autograd.grad(loss.mean(), outputs)))
+            self.backward()
+
+    def _loss(self, outputs: list[Tensor], part: dict[str, Tensor]) -> Tensor:
+        logits, values, guesses = outputs
+        log_probs = logits.log_softmax(-1)
+        entropy = -(log_probs.exp() * log_probs).sum(-1)
+        ratio = (log_prob(logits, part["actions"]) - part["log_probs"]).exp()
+        surrogate = torch.minimum(ratio * part["advantages"], ratio.clamp(0.8, 1.2) * part["advantages"])
+        guessing = functional.cross_entropy(guesses, part["previous"], reduction="none")
+        return 0.5 * (values - part["targets"]) ** 2 - surrogate - 0.02 * entropy + 0.2 * guessing
 
     def _forward(self) -> None:
         self.outputs = None  # the last pass's autograd nodes must not outlive it into a capture
@@ -207,7 +212,7 @@ class Learner:
                 gradient = torch.stack([weight.grad.flatten(1) for weight in group])
                 x = orthogonalize(gradient.lerp(self.momenta[shape].lerp_(gradient, 0.1), 0.9))
                 for weight, change in zip(group, x * (self.lr * 0.2 * max(x.shape[1:]) ** 0.5), strict=True):
-                    weight.sub_(change.reshape(shape))
+                    weight.mul_(1 - self.lr * WEIGHT_DECAY).sub_(change.reshape(shape))
             self.adam.step()
 
     @torch.no_grad()
@@ -215,7 +220,7 @@ class Learner:
         batch = self.batch
         frames = self.batch["obs"].flatten(0, 1)
         parts = [forward(self.options, self.model, part) for part in frames.split(self.options.minibatch)]
-        logits, values = (
+        logits, values, _ = (
             torch.cat(column).unflatten(0, batch["obs"].shape[:2]) for column in zip(*parts, strict=True)
         )
         returns = batch["discounted"].double()
@@ -232,15 +237,23 @@ class Learner:
             corrections.append(torch.addcmul(deltas[t], decays[t], corrections[-1]))
         advantages = torch.stack(corrections[:0:-1])  # with both clips at 1, V-trace's two sums agree
         standard = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        steps = {"actions": batch["actions"], "log_probs": log_probs, "advantages": standard}
-        self.steps = {key: x.flatten() for key, x in {**steps, "targets": values[:-1] + advantages}.items()}
+        previous = batch["actions"].masked_fill(batch["dones"] > 0, UNKNOWN).roll(1, 0)
+        previous[0].fill_(UNKNOWN)
+        steps = {
+            "actions": batch["actions"],
+            "previous": previous,
+            "log_probs": log_probs,
+            "advantages": standard,
+            "targets": values[:-1] + advantages,
+        }
+        self.steps = {key: tensor.flatten() for key, tensor in steps.items()}
 
 
 def main(seconds: float, options: Any) -> None:
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = True
     spaces = SimpleNamespace(shape=(64, 64, 6)), SimpleNamespace(n=len(DISTINCT))
-    model: Any = Model(*spaces, (32, 64, 64), "max", layer_norm=True)
+    model: Any = Model(*spaces, width=64, hidden=512)
     model.to(DEVICE, memory_format=torch.channels_last)
     actor = Actor(options, model)
     learner = Learner(options, model, actor)

@@ -17,7 +17,7 @@ from procgen_kit.config.schema import flatten
 
 ROOT = Path(__file__).resolve().parent.parent
 EXPERIMENT = ROOT / "benchmarks" / "experiment.yaml"
-DEFAULT = ROOT / "experiments" / "impala.yaml"
+IMPALA = ROOT / "experiments" / "impala.yaml"
 # Stock Ray calls cloud metadata addresses, so it gets a network with nothing but loopback.
 LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 

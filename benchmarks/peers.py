@@ -31,7 +31,7 @@ def bare_loop(seconds: float) -> float:
         nonlocal obs
         with torch.no_grad():
             for t in range(UNROLL):
-                logits = model(obs)[0]
+                logits = model(obs)["logits"]
                 actions = logits.softmax(-1).multinomial(1)[:, 0]
                 batch["obs"][:, t] = obs
                 batch["logits"][:, t] = logits
@@ -39,7 +39,7 @@ def bare_loop(seconds: float) -> float:
                 obs, rewards, terminated, truncated = map(torch.from_numpy, pool.step(actions.numpy())[:4])
                 batch["rewards"][:, t] = rewards
                 batch["dones"][:, t] = terminated | truncated
-            batch["last_value"] = model(obs)[1]
+            batch["last_value"] = model(obs)["values"]
         update(model, adam, batch, chunk=64)
 
     return speed(iterate, BATCH, seconds)

@@ -1,4 +1,4 @@
-"""The benchmark's network and update in plain float32 torch. It needs only torch and NumPy."""
+"""The benchmark's network and update in plain float32 torch."""
 
 import time
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Categorical
 
 from models.impala_cnn import Model
 from procgen_kit.losses import vtrace
@@ -42,10 +43,10 @@ def update(model: Model, adam: torch.optim.Optimizer, batch: dict[str, Tensor], 
     size = chunk // UNROLL
     for start in range(0, rows, size):
         part = {key: tensor[start : start + size] for key, tensor in batch.items()}
-        logits, values = (x.unflatten(0, (-1, UNROLL)) for x in model(part["obs"].flatten(0, 1)))
-        now, then = (
-            torch.distributions.Categorical(logits=x, validate_args=False) for x in (logits, part["logits"])
-        )
+        outputs = model(part["obs"].flatten(0, 1))
+        values = outputs["values"].unflatten(0, (-1, UNROLL))
+        now = Categorical(logits=outputs["logits"].unflatten(0, (-1, UNROLL)), validate_args=False)
+        then = Categorical(logits=part["logits"], validate_args=False)
         log_probs = now.log_prob(part["actions"])
         log_rhos = log_probs - then.log_prob(part["actions"])
         discounts = 0.99 * ~part["dones"]

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.harness import DEFAULT, EXPERIMENT, kit, print_ratio, run
+from benchmarks.harness import EXPERIMENT, IMPALA, kit, print_ratio, run
 from procgen_kit.cluster.remote import remote
 from procgen_kit.config.loader import Draft
 from procgen_kit.system.machine import this_machine, usable_cpus
@@ -70,7 +70,7 @@ def plumbing() -> Pair:
 def learners() -> Pair:
     """impala.yaml with two learners on two cores / with one on one core, in steps/s"""
     two, one = (
-        kit("train", steps=4096 * n, experiment=DEFAULT, config={"num_learners": n}, PROCGEN_KIT_CPUS=str(n))
+        kit("train", steps=4096 * n, experiment=IMPALA, config={"num_learners": n}, PROCGEN_KIT_CPUS=str(n))
         for n in (2, 1)
     )
     return two["steps_per_second"], one["steps_per_second"]

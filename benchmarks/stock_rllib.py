@@ -44,16 +44,16 @@ class Module(TorchRLModule, ValueFunctionAPI):
         self.updates: list[tuple[float, int]] = []
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        return {Columns.ACTION_DIST_INPUTS: self.model(batch[Columns.OBS])[0]}
+        return {Columns.ACTION_DIST_INPUTS: self.model(batch[Columns.OBS])["logits"]}
 
     def _forward_train(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         torch.set_num_threads(self.model_config["threads"])
         self.updates.append((time.perf_counter(), int(batch[Columns.LOSS_MASK].sum())))
-        logits, values = self.model(batch[Columns.OBS])
-        return {Columns.ACTION_DIST_INPUTS: logits, Columns.EMBEDDINGS: values}
+        outputs = self.model(batch[Columns.OBS])
+        return {Columns.ACTION_DIST_INPUTS: outputs["logits"], Columns.EMBEDDINGS: outputs["values"]}
 
     def compute_values(self, batch: dict[str, Any], embeddings: Any = None) -> Any:
-        return self.model(batch[Columns.OBS])[1] if embeddings is None else embeddings
+        return self.model(batch[Columns.OBS])["values"] if embeddings is None else embeddings
 
 
 def main(runners: int, threads: int, seconds: float, envs: int = ENVS, unroll: int = UNROLL) -> None:

@@ -17,7 +17,7 @@ from procgen_kit.config.games import normalize
 from procgen_kit.config.loader import Draft, parse_overrides
 from procgen_kit.reporting.published import ppo_at
 from procgen_kit.runs import folder
-from procgen_kit.scoring.statistics import Estimate, weighted_interval
+from procgen_kit.scoring.statistics import Estimate, return_interval, weighted_interval
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
 from procgen_kit.system.files import read_json
@@ -76,7 +76,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", nargs="?", default="experiments/competitive.yaml")
     parser.add_argument("--games", default=",".join(FINALIST), metavar="A,B")
-    parser.add_argument("--steps", type=lambda text: int(float(text)), help="Schedules keep their own steps.")
+    parser.add_argument("--steps", type=lambda text: int(float(text)), help="The budget of each run.")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--seconds", type=float, help="Stop after so long, and keep what is done.")
     parser.add_argument("--episodes", type=int, default=1000)
@@ -106,6 +106,7 @@ def main() -> None:
     )
 
     env = experiment.config.env_config
+    mode = env["distribution_mode"]
     steps = experiment.stop.timesteps_total
     done: dict[str, list[Path]] = {}
     for trial in (trial for trial in trials if trial["status"] == "scored"):
@@ -115,12 +116,14 @@ def main() -> None:
     scores: Any = {}
     for game, runs in done.items():
         returns = samples(runs, over_seeds)
-        easy = env["distribution_mode"] == "easy"
-        scores[game] = [normalize(game, env["distribution_mode"], value) for value in returns]
+        easy = mode == "easy"
+        scores[game] = [normalize(game, mode, value) for value in returns]
+        mean_return, interval = return_interval([returns])
+        bounds: Any = interval and [normalize(game, mode, bound) for bound in interval]
         games[game] = {
             "seeds": len(runs),
-            "return": weighted_interval([returns], [1]),
-            "score": weighted_interval([scores[game]], [1]),
+            "return": (mean_return, interval),
+            "score": (fmean(scores[game]), bounds),
             "training_return": fmean(
                 (read_json(run / folder.SUMMARY) or {})["mean_return"] or 0 for run in runs
             ),
@@ -141,10 +144,7 @@ def main() -> None:
     ]
     if mean:
         means: Any = [
-            [
-                row[key] is not None and normalize(game, env["distribution_mode"], row[key])
-                for game, row in games.items()
-            ]
+            [row[key] is not None and normalize(game, mode, row[key]) for game, row in games.items()]
             for key in others
         ]
         rows.append(

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import DEFAULT, ROOT, kit, print_ratio, run
+from benchmarks.harness import IMPALA, ROOT, kit, print_ratio, run
 from procgen_kit.system.machine import cpu_name, has_bfloat16, usable_cpus
 
 SECONDS = 15
@@ -20,7 +20,7 @@ RATIOS = (
     ("kit, float32", "bare loop", ">= 0.9"),
     ("impala.yaml, auto", STOCK, "none"),
     ("cpu.yaml, auto", STOCK, "none"),
-    ("cpu.yaml, float32", STOCK, ">= 6"),
+    ("cpu.yaml, float32", STOCK, ">= 9"),
 )
 
 
@@ -46,7 +46,7 @@ def main() -> None:
         "kit, float32": partial(kit, "train", steps=STEPS, config=FLOAT32),
         STOCK: partial(stock, *max(tried, key=lambda layout: tried[layout])),
         "bare loop": partial(run, "benchmarks.peers", "bare_loop", SECONDS),
-        "impala.yaml, auto": partial(kit, "train", steps=STEPS, experiment=DEFAULT),
+        "impala.yaml, auto": partial(kit, "train", steps=STEPS, experiment=IMPALA),
         "cpu.yaml, auto": partial(kit, "train", steps=5 * STEPS, experiment=CPU_RECIPE),
         "cpu.yaml, float32": partial(kit, "train", steps=5 * STEPS, experiment=CPU_RECIPE, config=FLOAT32),
     }

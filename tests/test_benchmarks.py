@@ -20,7 +20,7 @@ def test_the_peers_update_is_the_kits():
     ours = learner(impala.Agent, network(model=copy.deepcopy(model), frame=plain.FRAME), train_batch_size=64)
     plain.update(model, torch.optim.Adam(model.parameters()), batch, chunk=32)
     ours.learn(batch, 0, 0)
-    torch.testing.assert_close([p.grad for p in model.parameters()], ours.optimizers[0].gradients)
+    torch.testing.assert_close([p.grad for p in model.parameters()], ours.fitter.optimizers[0].gradients)
 
 
 @pytest.mark.slow
