@@ -5,7 +5,7 @@
 # ./run.sh pin [--upgrade]      brings the requirements files in line with pyproject.toml
 
 # The experiment that you submit. An evaluator reads it by sourcing this file.
-export EXPERIMENT="${EXPERIMENT:-experiments/impala.yaml}"
+export EXPERIMENT="${EXPERIMENT:-experiments/cpu.yaml}"
 
 if (return 0 2>/dev/null); then return 0; fi
 set -euo pipefail
@@ -46,7 +46,7 @@ find_python() {
 install_qt() {
   local problem
   problem=$("$python" "$root/procgen_kit/system/qt.py" 2>&1) && return
-  if [[ $(uname -m) == x86_64 ]] && "$python" -m pip install --quiet --disable-pip-version-check -r "$root/requirements-qt.txt"; then
+  if [[ $(uname -m) == x86_64 ]] && "$python" -m pip install --quiet --disable-pip-version-check -r "$root/requirements/qt.txt"; then
     problem=$("$python" "$root/procgen_kit/system/qt.py" 2>&1) && return
   fi
   local install="apt-get update && apt-get install -y --no-install-recommends libqt5gui5"
@@ -85,6 +85,7 @@ set_up() {
     echo "Installing ${stale[*]} into .venv. The first time takes a few minutes."
     "$python" -m pip install --quiet --disable-pip-version-check "${flags[@]}" ||
       refuse "pip could not install ${stale[*]}. Mend what it reports above, then repeat the command."
+    mkdir -p "$root/.venv/requirements"
     for file in "${stale[@]}"; do cp "$root/$file" "$root/.venv/$file"; done
     # Makes procgen_kit and the procgen-kit command work in an activated .venv too.
     echo "$root" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/procgen-kit.pth"
@@ -95,6 +96,21 @@ set_up() {
   install_qt
 }
 
+# Installs the loggers that these arguments name, or that the experiment does.
+set_up_loggers() {
+  local argument logger files=()
+  for argument in "$@"; do
+    [[ $argument == *.y*ml ]] || continue
+    if [[ -f $argument ]]; then files+=("$argument"); else files+=("$root/$argument"); fi
+  done
+  ((${#files[@]})) || files=("$EXPERIMENT" "$root/$EXPERIMENT")
+  local text
+  text="$* $(sed 's/#.*//' "${files[@]}" 2>/dev/null || true)"
+  for logger in wandb mlflow; do
+    if [[ $text == *loggers*"$logger"* ]]; then set_up "requirements/$logger.txt"; fi
+  done
+}
+
 command=${1:-}
 if [[ -n ${AICROWD_IS_GRADING:-}${PROCGEN_KIT_IN_IMAGE:-} ]]; then
   [[ -x $python ]] || python=$(command -v python || command -v python3)
@@ -102,14 +118,18 @@ else
   case $command in
     test)
       [[ -d $root/tests ]] || refuse "this repository has no tests/. Check it with: ./run.sh validate"
-      set_up requirements{,-server,-wandb,-mlflow,-search,-onnx,-dev}.txt
-      [[ $(uname -m) != x86_64 ]] || set_up requirements-qt.txt
+      set_up requirements.txt requirements/{server,wandb,mlflow,search,onnx,dev}.txt
+      [[ $(uname -m) != x86_64 ]] || set_up requirements/qt.txt
       ;;
-    serve) set_up requirements.txt requirements-server.txt ;;
-    sweep | export)
+    serve) set_up requirements.txt requirements/server.txt ;;
+    train | quickstart | sweep | --train | --rollout)
       set_up requirements.txt
-      [[ " $* " != *[\ =]bayes\ * ]] || set_up requirements-search.txt
-      [[ " $* " != *".onnx "* ]] || set_up requirements-onnx.txt
+      set_up_loggers "$@"
+      [[ " $* " != *[\ =]bayes\ * ]] || set_up requirements/search.txt
+      ;;
+    export | rollout)
+      set_up requirements.txt
+      [[ " $* " != *.[oO][nN][nN][xX]\ * ]] || set_up requirements/onnx.txt
       ;;
     pin) python=$(find_python) ;;
     *) set_up requirements.txt ;;

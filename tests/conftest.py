@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import signal
+import tempfile
 from contextlib import nullcontext
 
 import pytest
@@ -14,8 +15,10 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "tests", QUICK_START)))
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command that a test starts compiles the kit again
+CACHE = tempfile.TemporaryDirectory(prefix="cache")  # the tests must not fill the user's own ledger
 os.environ.update(
     PROCGEN_KIT_CPUS="2",
+    XDG_CACHE_HOME=CACHE.name,
     OMP_WAIT_POLICY="passive",  # tests share the cores, and a thread that spins takes another test's
     GIT_CONFIG_GLOBAL=os.devnull,
     **{f"GIT_{who}_{key}": "tests@localhost" for who in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")},
@@ -85,7 +88,7 @@ def starter_repository(tmp_path_factory):
     shutil.copy(QUICK_START / "sitecustomize.py", root)  # for its containers and clean copies
     config = {"model": {"custom_model": "small_cnn"}, "train_batch_size": 128, "rollout_fragment_length": 16}
     config["wrappers"] = ["merge_actions", {"frame_stack": {"frames": 2}}, "action_repeat"]
-    write_yaml(root / "experiments/impala.yaml", {"tiny": {"config": config}})
+    write_yaml(root / "experiments/cpu.yaml", {"tiny": {"config": config}})
     commit(root)
     return root
 

@@ -61,7 +61,7 @@ def shrunk(name, steps=512, **config):
     options = {"auxiliary_value": True} if name == "ppg" else {}
     sizes = {"train_batch_size": 128, "sgd_minibatch_size": 64, "rollout_fragment_length": 16}
     sizes |= {"buffer_size": 1024} if name == "dqn" else {}
-    model = "focus_cnn" if name == "cpu" else "small_cnn"
+    model = "focus_cnn" if name in ("cpu", "competitive", "generalization") else "small_cnn"
     config = {"model.custom_model": model, "model.custom_model_config": options, **sizes, **config}
     values = {"stop.timesteps_total": steps, **{f"config.{key}": value for key, value in config.items()}}
     return draft.with_values(values).check()[0]
@@ -82,7 +82,7 @@ def trainer_of(experiment, machine=LAPTOP, remote=None, overlapped=None):
 
 
 def batch_of(trainer):
-    if not trainer.acting:
+    if not trainer.collector:
         trainer.start_acting()
     trainer._launch()
     return trainer._collect()[1]

@@ -1,6 +1,7 @@
 """The docs against the code. `PYTHONPATH=tests python tests/test_docs.py` rewrites the key tables."""
 
 import dataclasses
+import inspect
 import json
 import re
 import sys
@@ -18,7 +19,7 @@ from procgen_kit.config.games import EnvConfig
 from procgen_kit.config.schema import Experiment
 from procgen_kit.runs.progress import read_rows
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def rows(settings, prefix=""):
@@ -37,7 +38,7 @@ def with_fresh_tables(text):
         "config": (procgen_kit.Config(), None),
         "env_config": (EnvConfig(), None),
         "round": (Round(), None),
-        "impala": (impala.Config(), procgen_kit.Config()),
+        "actor_critic": (impala.Config(), procgen_kit.Config()),
         "ppo": (ppo.Config(), impala.Config()),
         "dqn": (dqn.Config(), procgen_kit.Config()),
         **{
@@ -75,7 +76,13 @@ def test_the_public_surface_is_listed():
         options = {option for each in command.params for option in each.opts if option.startswith("--")}
         usage = re.search(rf"(?:^\||,) `{name}\b(.*?)`", reference, re.MULTILINE)[1]
         assert set(re.findall(r"--[\w-]+", usage)) == options - {"--json"}
-    assert all(f"`{name}" in reference for name in procgen_kit.__all__)
+    table = reference.partition("## Python")[2].partition("\n## ")[0]
+    first_cells = re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE)
+    assert {name for cell in first_cells for name in re.findall(r"`(\w+)", cell)} == set(procgen_kit.__all__)
+    for name in ("train", "rollout", "report", "make_envs", "load_policy"):
+        listed = re.search(rf"`{name}\((.*?)\)`", table)[1]
+        parameters = [each.partition("=")[0] for each in listed.split(", ") if each != "*"]
+        assert parameters == list(inspect.signature(getattr(procgen_kit, name)).parameters)
 
 
 AVERAGED = """

@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT
 
 import procgen_kit
+from procgen_kit.config.games import GAMES
 
 AGENTS = sorted((ROOT / "zoo").iterdir())
 EPISODES = 32
@@ -17,11 +18,12 @@ EPISODES = 32
 @pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.name)
 def test_an_agent_scores_as_its_card_says(agent):
     card = json.loads((agent / "rollout.json").read_text())
-    played = procgen_kit.rollout(agent, episodes=EPISODES, seed=1)
+    # So many episodes that an agent which passes is at least half way from a blind policy to its card.
+    blind, deviation = GAMES[agent.name].easy[0], stdev(card["returns"])
+    episodes = max(EPISODES, math.ceil((7 * deviation / (card["mean_return"] - blind)) ** 2))
+    played = procgen_kit.rollout(agent, episodes=episodes, seed=1)
     assert played["game"] == agent.name
-    assert abs(played["mean_return"] - card["mean_return"]) < 3.5 * stdev(card["returns"]) / math.sqrt(
-        EPISODES
-    )
+    assert abs(played["mean_return"] - card["mean_return"]) < 3.5 * deviation / math.sqrt(episodes)
 
 
 @pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.name)

@@ -18,13 +18,13 @@ BRIEF = ["--set", "stop.timesteps_total=2048", "--set", "config.env_config.env_n
 
 def test_sourcing_sets_the_experiment_and_nothing_else(repository):
     done = run(["bash", "-c", 'source ./run.sh; false; echo "$EXPERIMENT"'], cwd=repository)
-    assert done.stdout == "experiments/impala.yaml\n"
+    assert done.stdout == "experiments/cpu.yaml\n"
     assert not (repository / ".venv").exists()
 
 
 def test_the_2020_contract_from_another_folder(repository, tmp_path, outputs):
     (repository / "other.yaml").write_text(
-        (repository / "experiments/impala.yaml")
+        (repository / "experiments/cpu.yaml")
         .read_text()
         .replace("tiny:", "other:\n  stop: {timesteps_total: 512}")
     )
@@ -41,6 +41,7 @@ def test_the_2020_contract_from_another_folder(repository, tmp_path, outputs):
 
 def test_set_up_installs_changed_pins_only_and_keeps_stdout_clean(repository):
     (repository / "requirements.txt").write_text("")
+    (repository / "procgen_kit/__init__.py").write_text("")
     (repository / "procgen_kit/__main__.py").write_text("import sys; print(sys.prefix)")
     # As NFS does, it refuses to lock a file that is open only for reading.
     (repository / "flock").write_text('#!/bin/sh\nls -l /proc/self/fd/"$1" | grep -q "^l.w"\n')
@@ -50,13 +51,17 @@ def test_set_up_installs_changed_pins_only_and_keeps_stdout_clean(repository):
     assert first.stdout == second.stdout == f"{repository}/.venv\n"
     assert "Installing" in first.stderr
     assert second.stderr == ""
+    (repository / "requirements/mlflow.txt").write_text("")
+    (repository / "tracked.yaml").write_text("a:\n  config:\n    loggers: [mlflow]  # not wandb\n")
+    said = run([repository / "run.sh", "train", "tracked.yaml"], env=on_nfs).stderr
+    assert ("requirements/mlflow.txt" in said, "wandb" in said) == (True, False)
     (repository / "requirements.txt").write_text("not a requirement\n")
     assert "could not install" in run([repository / "run.sh", "doctor"], status=2).stderr
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_use(repository, tmp_path, source):
-    shutil.copyfile(ROOT / "experiments/impala.yaml", repository / "experiments/impala.yaml")
+    shutil.copyfile(ROOT / "experiments/cpu.yaml", repository / "experiments/impala.yaml")
     commit(repository)
     target = f"git+file://{repository}"
     if source == "wheel":
@@ -83,7 +88,7 @@ def test_installed_use(repository, tmp_path, source):
         assert Image.open(result["video"]).n_frames > 100
     installed("init", "mine")
     static = ["--static"] if source == "wheel" else []
-    assert installed("validate", *static, cwd=work / "mine") == {"ok": True, "problems": []}
+    assert installed("validate", *static, cwd=work / "mine")["problems"] == []
     assert "not empty" in run([venv / "bin/procgen-kit", "init", "mine"], status=2, cwd=work, env=env).stderr
 
 

@@ -63,9 +63,9 @@ def test_the_evaluators_node_is_used_within_its_rules(name):
 )
 def test_auto_picks_a_type_that_the_device_has(capability, precision):
     host, on_gpu = replace(NODE, gpu_capability=capability or (9, 0)), capability is not None
-    expected = {"precision": precision, "cuda_graphs": on_gpu, "torch_compile": False}
+    expected = {"precision": precision, "cuda_graphs": on_gpu, "torch_compile": False, "chunk_size": None}
     assert layout.choose_device_keys(experiment(), host, on_gpu) == expected
-    asked = {"precision": "float16", "cuda_graphs": False, "torch_compile": True}
+    asked = {"precision": "float16", "cuda_graphs": False, "torch_compile": True, "chunk_size": 32}
     assert layout.choose_device_keys(experiment(**asked), host, on_gpu) == asked
 
 
