@@ -37,14 +37,15 @@ def test_the_kit_and_its_ray_stay_on_loopback(tmp_path, command):
     assert not [path.name for path in home.iterdir() if "ray" in path.name]
 
 
-def test_a_clusters_head_is_started_without_calls_to_other_addresses(tmp_path):
+def test_a_clusters_head_is_started_without_calls_to_metadata_addresses(tmp_path):
     need(shutil.which("strace"), "strace is not installed")
     assert "-m procgen_kit.cluster.node" in (ROOT / "slurm/cluster.sbatch").read_text()
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", tmp_path / "trace", "-e", "trace=connect,execve"]
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         node = [sys.executable, "-u", "-m", "procgen_kit.cluster.node", "--head", "--block", "--num-cpus=0"]
         node += ["--object-store-memory=100000000", f"--temp-dir={folder}"]
-        with background(isolated(*strace, *node), tmp_path / "log", env={"HOME": str(tmp_path)}) as head:
+        env = {"HOME": str(tmp_path), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a" * 64}
+        with background(isolated(*strace, *node), tmp_path / "log", env=env) as head:
             assert any("Ray runtime started" in line for line in head.stdout)
     trace = (tmp_path / "trace").read_text()
     assert "gcs_server" in trace
