@@ -66,7 +66,7 @@ class ActorCritic(nn.Module):
         if self.lstm_sees_past:
             actions = past["prev_actions"][..., None] == torch.arange(self.num_actions, device=inputs.device)
             inputs = torch.cat([inputs, actions, past["prev_rewards"][..., None].clamp(-1, 1)], -1)
-        (hidden, cell) = past["memory"].chunk(2, -1)
+        hidden, cell = past["memory"].chunk(2, -1)
         outputs = []
         for step, carried in zip(inputs.unbind(1), (~past["starts"][..., None]).unbind(1), strict=True):
             hidden, cell = self.lstm(step, (hidden * carried, cell * carried))  # an episode starts from 0

@@ -177,7 +177,7 @@ class Sampler:
             played["final_discounts"] *= self.config.gamma
 
     def _allocate(self, unrolls: int) -> tuple[Batch, dict[str, np.ndarray]]:
-        (frame, actions) = self.network.spaces
+        frame, actions = self.network.spaces
         steps = (unrolls, self.config.rollout_fragment_length)
         tables: dict[str, tuple[tuple[int, ...], Any]] = {
             "obs": ((*steps, *frame.shape), frame.dtype),

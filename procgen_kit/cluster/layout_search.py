@@ -53,8 +53,8 @@ def measure(plan: Plan, seconds: float, deadline: float, remote: Remote | None) 
             marks.append((time.monotonic(), trainer.counters.trained_steps))
     if len(marks) < 2:
         return None
-    (start, before) = marks[1 if len(marks) > 2 else 0]
-    (end, after) = marks[-1]
+    start, before = marks[1 if len(marks) > 2 else 0]
+    end, after = marks[-1]
     return (after - before) / (end - start)
 
 

@@ -163,7 +163,8 @@ def _fitted_sizes(settings: type[Config], given: dict[str, Any], checker: Checke
     """A default size is no reason to refuse one that the user chose. It is fitted, with a notice."""
     config = Checker(Document("")).build(settings, given, ())
     before = as_data(config)
-    (batch, unroll) = (config.train_batch_size, config.rollout_fragment_length)
+    batch = config.train_batch_size
+    unroll = config.rollout_fragment_length
     if "train_batch_size" not in given:
         whole = math.lcm(unroll, config.minibatch_size if given.get("sgd_minibatch_size") else 1)
         config.train_batch_size = max(1, round(batch / whole)) * whole

@@ -80,7 +80,7 @@ SAME_CODE: dict[str, tuple[str, ...]] = {
     "agents/ppg/__init__.py": ("e6d1af8c7ab1f16f", "c3f0ff3e3c2eb34d"),
     "agents/ppo/__init__.py": ("644f340eaeb6a0cc", "8ac5a6b693991560"),
     "agents/random_policy/__init__.py": ("79a4d108e06bc62f",),
-    "models/_heads.py": ("1606efd16e9c8cb4", "045e25841c6c0518"),
+    "models/_heads.py": ("1606efd16e9c8cb4", "87c0a22655f03df3"),
     "models/focus_cnn.py": ("3b906f1f5659f3da", "3c50cb09fc6de07c"),
     "models/impala_cnn.py": ("9588b7c623dccb74", "fbb0375408739167"),
     "models/small_cnn.py": ("bd0a4b7484535dda", "5fe93440de8d6d4c"),

@@ -102,7 +102,7 @@ def routes(store: Store, round_: Round, per_day: int) -> APIRouter:
     @pages.get("/submissions/{submission}")
     def one(request: Request, submission: Id, token: str = "") -> Response:
         team = visitor(request)
-        (status, refusal) = _REFUSALS.get(token, (200, ""))
+        status, refusal = _REFUSALS.get(token, (200, ""))
         try:
             shown = view(store, find(store, submission, team), team)
         except HTTPException:  # the same page whether it is hidden or there is none
