@@ -50,8 +50,6 @@ def difference_over_seeds(first: Sequence[Sequence[float]], second: Sequence[Seq
     Seeds of one game are taken to vary as much in both methods, so one of them may have a single seed. If
     both have, the interval comes from how the lead varies between games. With one such game there is none.
     """
-    from scipy.special import stdtrit
-
     pairs = [(np.asarray(a, float), np.asarray(b, float)) for a, b in zip(first, second, strict=True)]
     leads = [float(a.mean() - b.mean()) for a, b in pairs]
     freedoms = np.array([len(a) + len(b) - 2 for a, b in pairs])
@@ -59,27 +57,27 @@ def difference_over_seeds(first: Sequence[Sequence[float]], second: Sequence[Seq
         return mean_interval(leads)
     pooled = np.array([len(a) * a.var() + len(b) * b.var() for a, b in pairs]) / freedoms
     variances = pooled * [1 / len(a) + 1 / len(b) for a, b in pairs] / len(pairs) ** 2
-    mean = float(np.mean(leads))
-    if variances.sum() == 0:
-        return mean, [mean, mean]
-    freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum()
-    half = float(stdtrit(freedom, 0.975) * np.sqrt(variances.sum()))
-    return mean, [mean - half, mean + half]
+    return _welch_interval(float(np.mean(leads)), variances, freedoms)
 
 
 def weighted_interval(groups: Sequence[Sequence[float]], weights: Sequence[float]) -> Estimate:
     """The weighted mean of the groups' means, and its 95% interval (Welch-Satterthwaite)."""
-    from scipy.special import stdtrit
-
     shares = np.asarray(weights, float) / sum(weights)
     mean = float(shares @ [np.mean(group) for group in groups])
     sizes = np.array([len(group) for group in groups])
     if sizes.min() < 2:
         return mean, None
     variances = shares**2 * [np.var(group, ddof=1) for group in groups] / sizes
+    return _welch_interval(mean, variances, sizes - 1)
+
+
+def _welch_interval(mean: float, variances: np.ndarray, freedoms: np.ndarray) -> Estimate:
+    """For a sum of independent parts, each with its variance and its degrees of freedom."""
+    from scipy.special import stdtrit
+
     if variances.sum() == 0:
         return mean, [mean, mean]
-    freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum()
+    freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum()
     half = float(stdtrit(freedom, 0.975) * np.sqrt(variances.sum()))
     return mean, [mean - half, mean + half]
 
