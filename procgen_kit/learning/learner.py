@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import partial
 
 import torch
 from torch import nn
@@ -83,9 +84,7 @@ class Learner:
         return {"reward_sums": self.reward_scale.sums, **state}
 
     def load_state_dict(self, state: Batch) -> None:
-        def below(name: str) -> Batch:
-            return {k.removeprefix(f"{name}/"): v for k, v in state.items() if k.startswith(f"{name}/")}
-
+        below = partial(saving.section, state)
         agent = self.agent
         self.reward_scale.sums = state["reward_sums"].reshape(3, -1).to(self.device, copy=True)
         for name, optimizer in self._named_optimizers().items():

@@ -51,6 +51,12 @@ def encoded_state(state: Any, owner: str) -> Batch:
         ) from None
 
 
+def section(state: Batch, name: str) -> Batch:
+    """The entries that were saved as `name/KEY`, by their keys."""
+    prefix = f"{name}/"
+    return {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
+
+
 def restore(owned: Any, saved: Batch) -> None:
     if isinstance(owned, Tensor):
         owned.detach().copy_(saved["value"])

@@ -129,14 +129,11 @@ class Driver:
             return model, {key: tensor.detach().clone() for key, tensor in state.items()}
 
     def load(self, saved: Tensors) -> None:
-        def below(name: str) -> Batch:
-            return {k.removeprefix(name): v for k, v in saved.training.items() if k.startswith(name)}
-
         with self._learner_at_rest():
             saved.load_model(self.model)
-            saving.restore(self.optimizer, below("optimizer/"))
+            saving.restore(self.optimizer, saving.section(saved.training, "optimizer"))
             if hasattr(self.module, "target"):
-                self.module.target.load_state_dict(below("target/"))
+                self.module.target.load_state_dict(saving.section(saved.training, "target"))
             if self._kl_coeff is not None:
                 self._kl_coeff.data.copy_(saved.training["kl_coeff"])
         self._send_weights()
