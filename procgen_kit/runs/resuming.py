@@ -1,6 +1,7 @@
 """Decides which folder a run belongs in, and whether it continues what is there."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,9 @@ _MAY_CHANGE = {
 def read_experiment(path: Path) -> Draft:
     """A run's own experiment.yaml may be of an earlier release, so it is migrated as its record is."""
     draft = Draft.read(path)
-    record = Record.read(path.parent) if path.name == EXPERIMENT else None
-    if record:
-        try:
+    if path.name == EXPERIMENT and Record.read(path.parent):
+        with suppress(LookupError, TypeError, AttributeError):  # the user has rewritten it
             draft.document.data = migrated({draft.name: draft.document.data})[draft.name]
-        except (LookupError, TypeError, AttributeError):  # the user has rewritten it
-            return draft
     return draft
 
 

@@ -139,11 +139,9 @@ class _Run:
         """
         if project.ROUND_VARIABLE not in os.environ and read_rows(self.path):
             reason = "is of a run that left no checkpoint, which starts again with its whole budget"
-            for path in [self.path / "progress.csv", *self.path.glob("events.out.*")]:
-                if path.suffix == ".csv":
-                    set_aside(path, reason)
-                else:  # TensorBoard would draw both curves as one
-                    path.rename(path.with_name(path.name.replace("events.out.tfevents", "events-kept")))
+            set_aside(self.path / "progress.csv", reason)
+            for path in list(self.path.glob("events.out.*")):  # TensorBoard would draw both curves as one
+                path.rename(path.with_name(path.name.replace("events.out.tfevents", "events-kept")))
 
     def _spent_so_far(self) -> Counters:
         """What was played after the last checkpoint counts against the budgets, but not as trained."""
