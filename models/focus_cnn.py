@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from models._heads import ActorCritic, Outputs, Past, frame_shape
+from models._whitening import WhitenedConv2d
 
 REACH = 3  # cells to each side of the focus: 12 pixels in the near maps, and 24 in the far ones
 SHARPNESS = 2.0
@@ -29,12 +30,12 @@ class Model(ActorCritic):
         auxiliary_value: bool = False,
         lstm_cell_size: int | None = None,
         lstm_use_prev_action_reward: bool = False,
+        whiten: bool = False,
     ) -> None:
         super().__init__()
         rows, columns, depth = frame_shape(observation_space)
-        self.near = nn.Sequential(
-            nn.Conv2d(depth, width, 6, 4, 1), nn.ReLU(True), *_convolution(width, width)
-        )
+        first = (WhitenedConv2d if whiten else nn.Conv2d)(depth, width, 6, 4, 1)
+        self.near = nn.Sequential(first, nn.ReLU(True), *_convolution(width, width))
         self.far = nn.Sequential(nn.MaxPool2d(2), *_convolution(width, 2 * width))
         self.whole = nn.Sequential(nn.MaxPool2d(2), *_convolution(2 * width, 2 * width), nn.MaxPool2d(2))
         self.focus = nn.Linear(width, 1)
