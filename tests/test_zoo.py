@@ -10,7 +10,7 @@ from helpers import ROOT
 import procgen_kit
 from procgen_kit.config.games import GAMES
 
-AGENTS = sorted((ROOT / "zoo").iterdir())
+AGENTS = sorted(card.parent for card in ROOT.glob("zoo/*/rollout.json"))
 EPISODES = 32
 
 
