@@ -5,6 +5,7 @@ where things are from the player, which a small network is slow to learn from a 
 the previous action, from two stacked frames, teaches it that the place to look is the player.
 """
 
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -34,7 +35,9 @@ class Model(ActorCritic):
     ) -> None:
         super().__init__()
         rows, columns, depth = frame_shape(observation_space)
-        first = (WhitenedConv2d if whiten else nn.Conv2d)(depth, width, 6, 4, 1)
+        first: nn.Module = (WhitenedConv2d if whiten else nn.Conv2d)(depth, width, 6, 4, 1)
+        if whiten:  # its weights mean something else, so a plain layer's must not load into it
+            first = nn.Sequential(OrderedDict(whitened=first))
         self.near = nn.Sequential(first, nn.ReLU(True), *_convolution(width, width))
         self.far = nn.Sequential(nn.MaxPool2d(2), *_convolution(width, 2 * width))
         self.whole = nn.Sequential(nn.MaxPool2d(2), *_convolution(2 * width, 2 * width), nn.MaxPool2d(2))

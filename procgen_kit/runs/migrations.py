@@ -82,7 +82,7 @@ SAME_CODE: dict[str, tuple[str, ...]] = {
     "agents/random_policy/__init__.py": ("79a4d108e06bc62f",),
     "models/_heads.py": ("1606efd16e9c8cb4", "87c0a22655f03df3"),
     "models/_whitening.py": ("bfa3a85fe059820b",),
-    "models/focus_cnn.py": ("3b906f1f5659f3da", "3c50cb09fc6de07c", "9b2518648c64d2c8"),
+    "models/focus_cnn.py": ("3b906f1f5659f3da", "3c50cb09fc6de07c", "eff7be801500cee8"),
     "models/impala_cnn.py": ("9588b7c623dccb74", "fbb0375408739167"),
     "models/small_cnn.py": ("bd0a4b7484535dda", "5fe93440de8d6d4c"),
     "models/uniform.py": ("c952e65d6948cab7",),
