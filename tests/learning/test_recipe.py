@@ -81,3 +81,11 @@ def test_whitening_stresses_motion_hue_and_detail():
 def test_whitening_refuses_grey_frames():
     with pytest.raises(Refused, match=r"RGB.*2 channel.*whiten to false"):
         focus_cnn.Model(torch.zeros(64, 64, 2), network().spaces[1], whiten=True)
+
+
+def test_plain_weights_do_not_load_into_a_whitened_model():
+    plain, whitened = (
+        focus_cnn.Model(torch.zeros(64, 64, 6), network().spaces[1], whiten=each) for each in (False, True)
+    )
+    with pytest.raises(RuntimeError, match=r"near\.0\.whitened\.weight"):
+        whitened.load_state_dict(plain.state_dict())
