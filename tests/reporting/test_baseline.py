@@ -71,8 +71,10 @@ def test_a_short_run_is_set_against_the_zoo_at_the_same_steps(tmp_path, factors,
         ["starpilot"],
         len(factors) == 1,
     )
-    # The zoo's starpilot has about 14 in the quarter before 1M steps, and 45.7 at its end.
-    assert found["difference"] == pytest.approx((np.mean(factors) - 1) * 14 / 61.5, rel=0.1)
+    # The zoo's return in the quarter before 1M steps, which is far below that at its end.
+    rows = [row for row in read_rows(ZOO / "starpilot") if 750_000 < row["env_steps"] <= 1_000_000]
+    early = np.mean([row["mean_return"] for row in rows])
+    assert found["difference"] == pytest.approx((np.mean(factors) - 1) * early / 61.5, rel=0.1)
 
 
 def test_a_schedule_that_ends_sooner_is_not_compared(tmp_path):
