@@ -9,8 +9,11 @@ from helpers import ROOT
 
 import procgen_kit
 from procgen_kit.config.games import GAMES
+from procgen_kit.reporting.published import ppo_at
+from procgen_kit.runs.progress import read_rows
 
 AGENTS = sorted(card.parent for card in ROOT.glob("zoo/*/rollout.json"))
+ROUND_2 = ("bigfish", "chaser", "coinrun", "miner", "plunder", "starpilot")
 EPISODES = 32
 
 
@@ -36,6 +39,24 @@ def test_an_agent_is_small_and_the_manual_has_its_score(agent):
 
 
 def test_the_manual_has_the_mean_of_the_cards():
-    mean = fmean(json.loads((agent / "rollout.json").read_text())["normalized_score"] for agent in AGENTS)
-    assert f"| Normalised mean | **{mean:.2f}**" in (ROOT / "README.md").read_text()
-    assert f"| Normalised mean | | **{mean:.3f}**" in (ROOT / "docs/results.md").read_text()
+    cards = [json.loads((ROOT / "zoo" / game / "rollout.json").read_text()) for game in ROUND_2]
+    mean = fmean(card["normalized_score"] for card in cards)
+    assert f"| Round 2's six, normalised | **{mean:.2f}**" in (ROOT / "README.md").read_text()
+    assert f"| Round 2's six, normalised | | **{mean:.3f}**" in (ROOT / "docs/results.md").read_text()
+
+
+def lead_over_ppo(game, steps):
+    """The normalised training return of the last 250,000 steps, less PPO's after 8M."""
+    rows = [row for row in read_rows(ROOT / "zoo" / game) if steps - 250_000 < row["env_steps"] <= steps]
+    blind, best = GAMES[game].easy
+    return (fmean(row["mean_return"] for row in rows) - ppo_at(game, 0, 8e6)[1]) / (best - blind)
+
+
+def test_the_manual_says_when_the_curves_pass_ppos_final_score():
+    passed = next(
+        steps
+        for steps in range(300_000, 8_000_000, 100_000)
+        if fmean(lead_over_ppo(game, steps) for game in ROUND_2) > 0
+    )
+    for page in ("README.md", "docs/results.md"):
+        assert f"{passed / 1e6:.1f}M steps" in (ROOT / page).read_text()

@@ -93,8 +93,8 @@ def test_the_page_opens_with_the_answer(tmp_path, browser):
 
 
 def test_a_limit_that_ended_no_run_splits_no_method():
-    (row,) = write_report([ZOO / game for game in ("plunder", "miner")])["scores"]
-    assert row["games"] == ["miner", "plunder"]
+    (row,) = write_report([ZOO / game for game in ("plunder", "coinrun")])["scores"]
+    assert row["games"] == ["coinrun", "plunder"]
 
 
 def test_a_seed_that_ended_early_is_named_and_left_out_and_the_latex_compiles(tmp_path):
