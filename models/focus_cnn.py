@@ -5,7 +5,6 @@ where things are from the player, which a small network is slow to learn from a 
 the previous action, from two stacked frames, teaches it that the place to look is the player.
 """
 
-from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from models._heads import ActorCritic, Outputs, Past, frame_shape
-from models._whitening import WhitenedConv2d
 
 REACH = 3  # cells to each side of the focus: 12 pixels in the near maps, and 24 in the far ones
 SHARPNESS = 2.0
@@ -31,14 +29,12 @@ class Model(ActorCritic):
         auxiliary_value: bool = False,
         lstm_cell_size: int | None = None,
         lstm_use_prev_action_reward: bool = False,
-        whiten: bool = False,
     ) -> None:
         super().__init__()
         rows, columns, depth = frame_shape(observation_space)
-        first: nn.Module = (WhitenedConv2d if whiten else nn.Conv2d)(depth, width, 6, 4, 1)
-        if whiten:  # its weights mean something else, so a plain layer's must not load into it
-            first = nn.Sequential(OrderedDict(whitened=first))
-        self.near = nn.Sequential(first, nn.ReLU(True), *_convolution(width, width))
+        self.near = nn.Sequential(
+            nn.Conv2d(depth, width, 6, 4, 1), nn.ReLU(True), *_convolution(width, width)
+        )
         self.far = nn.Sequential(nn.MaxPool2d(2), *_convolution(width, 2 * width))
         self.whole = nn.Sequential(nn.MaxPool2d(2), *_convolution(2 * width, 2 * width), nn.MaxPool2d(2))
         self.focus = nn.Linear(width, 1)
