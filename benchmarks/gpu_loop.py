@@ -253,7 +253,7 @@ def main(seconds: float, options: Any) -> None:
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = True
     spaces = SimpleNamespace(shape=(64, 64, 6)), SimpleNamespace(n=len(DISTINCT))
-    model: Any = Model(*spaces, whiten=True, width=64, hidden=512)
+    model: Any = Model(*spaces, width=64, hidden=512)
     model.to(DEVICE, memory_format=torch.channels_last)
     actor = Actor(options, model)
     learner = Learner(options, model, actor)

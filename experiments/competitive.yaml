@@ -8,7 +8,7 @@ competitive:
   config:
     seed: 0
     env_config: {env_name: coinrun, distribution_mode: easy, num_levels: 0}
-    model: {custom_model: focus_cnn, custom_model_config: {whiten: true, width: 64, hidden: 512}}
+    model: {custom_model: focus_cnn, custom_model_config: {width: 64, hidden: 512}}
     wrappers: [merge_actions, {frame_stack: {frames: 2}}]
     rollout_fragment_length: 64
     train_batch_size: 4096

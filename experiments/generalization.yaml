@@ -7,7 +7,7 @@ generalization:
   config:
     seed: 0
     env_config: {env_name: coinrun, distribution_mode: easy, num_levels: 200}
-    model: {custom_model: focus_cnn, custom_model_config: {whiten: true}}
+    model: {custom_model: focus_cnn}
     wrappers: [merge_actions, {frame_stack: {frames: 2}}]
     evaluation_interval: 122  # every 500,000 steps
     evaluation_num_episodes: 32

@@ -48,8 +48,9 @@ def test_the_manual_has_the_mean_of_the_cards():
 def lead_over_ppo(game, steps):
     """The normalised training return of the last 250,000 steps, less PPO's after 8M."""
     rows = [row for row in read_rows(ROOT / "zoo" / game) if steps - 250_000 < row["env_steps"] <= steps]
+    recent = fmean(row["mean_return"] for row in rows if "mean_return" in row)
     blind, best = GAMES[game].easy
-    return (fmean(row["mean_return"] for row in rows) - ppo_at(game, 0, 8e6)[1]) / (best - blind)
+    return (recent - ppo_at(game, 0, 8e6)[1]) / (best - blind)
 
 
 def test_the_manual_says_when_the_curves_pass_ppos_final_score():

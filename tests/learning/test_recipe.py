@@ -6,7 +6,6 @@ from learners import learner, network, random_batch
 
 from agents import impala
 from models import focus_cnn
-from models._whitening import WhitenedConv2d
 from procgen_kit import Refused
 
 
@@ -60,32 +59,3 @@ def test_a_sharp_focus_cuts_out_the_window_around_it(row, column):
     window = focus_cnn._around(maps, torch.eye(8)[[row]], torch.eye(10)[[column]])
     expected = torch.nn.functional.pad(maps, [3] * 4)[..., row : row + 7, column : column + 7]
     torch.testing.assert_close(window.view(7, 7, 2).flip(0, 1), expected[0].permute(2, 1, 0))
-
-
-def test_whitening_stresses_motion_hue_and_detail():
-    patch = torch.ones(1, 2, 3, 6, 6)  # two frames of three colours
-    layer = WhitenedConv2d(6, 216, 6, 4, 0)
-    layer.load_state_dict({"weight": torch.eye(216).view(216, 6, 6, 6), "bias": torch.zeros(216)})
-
-    def gain(pattern):
-        frames = (patch * pattern).flatten(1, 2)
-        return (layer(frames).norm() / frames.norm()).item()
-
-    signs = torch.tensor([1.0, -1.0])
-    flat = gain(1)
-    assert gain(signs.view(2, 1, 1, 1)) == pytest.approx(8 * flat, rel=1e-3)
-    assert gain(torch.tensor([1.0, -1.0, 0.0]).view(3, 1, 1)) == pytest.approx(2 * flat, rel=1e-3)
-    assert gain(signs.repeat(3)) > 5 * flat
-
-
-def test_whitening_refuses_grey_frames():
-    with pytest.raises(Refused, match=r"RGB.*2 channel.*whiten to false"):
-        focus_cnn.Model(torch.zeros(64, 64, 2), network().spaces[1], whiten=True)
-
-
-def test_plain_weights_do_not_load_into_a_whitened_model():
-    plain, whitened = (
-        focus_cnn.Model(torch.zeros(64, 64, 6), network().spaces[1], whiten=each) for each in (False, True)
-    )
-    with pytest.raises(RuntimeError, match=r"near\.0\.whitened\.weight"):
-        whitened.load_state_dict(plain.state_dict())

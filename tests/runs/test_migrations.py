@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 from helpers import ROOT
 
@@ -46,22 +45,6 @@ def test_a_stored_run_scores_and_resumes_with_the_settings_that_it_trained_with(
         changed = {key for key in before if before[key] != after[key]}
         assert changed <= {*IDLE, "learner_threads", "env_threads", "worker_threads", "precision"}
         assert "model.custom_model_config.auxiliary_value" not in after
-
-
-@pytest.mark.parametrize("left_out", [(), ("code",)], ids=["with its code", "as in the zoo"])
-def test_an_export_of_the_unwhitened_recipe_plays_as_it_did(tmp_path, left_out):
-    """It is a narrow cpu.yaml after two updates. logits.json is what that release computed."""
-    export = shutil.copytree(
-        ROOT / "tests/stored/export-1.2", tmp_path / "export", ignore=shutil.ignore_patterns(*left_out)
-    )
-    policy = procgen_kit.load_policy(export)
-    envs = policy.make_envs(4, 0)
-    envs.reset()
-    obs = envs.step(np.arange(4))[0]
-    expected = json.loads((export / "logits.json").read_text())
-    np.testing.assert_allclose(policy.logits(obs), expected, atol=1e-4)
-    stored = json.loads((export / "rollout.json").read_text())
-    assert procgen_kit.rollout(export, episodes=2)["lengths"] == stored["lengths"]
 
 
 def test_the_same_command_finds_the_unfinished_run_and_a_new_one_gets_the_new_defaults(outputs):

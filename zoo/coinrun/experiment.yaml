@@ -14,7 +14,7 @@ cpu:
       use_monochrome_assets: false, restrict_themes: false}
     model:
       custom_model: focus_cnn
-      custom_model_config: {whiten: true}
+      custom_model_config: {}
       use_lstm: false
       lstm_cell_size: 256
       lstm_use_prev_action_reward: false
@@ -39,16 +39,16 @@ cpu:
     optimizer: muon
     lr: 0.0005
     lr_schedule:
-    - [0%, 0.003]
-    - [12.5%, 0.0025]
-    - [100%, 0.0001]
+    - [0, 0.003]
+    - [1000000, 0.0025]
+    - [8000000, 0.0001]
     adam_epsilon: null
     weight_decay: 0.02
     entropy_coeff: 0.01
     entropy_coeff_schedule:
-    - [0%, 0.02]
-    - [12.5%, 0.015]
-    - [100%, 0.003]
+    - [0, 0.02]
+    - [1000000, 0.015]
+    - [8000000, 0.003]
     vf_loss_coeff: 1.0
     grad_clip: 0.5
     normalize_rewards: true
@@ -58,11 +58,11 @@ cpu:
     num_envs_per_worker: 64
     num_gpus: 0.0
     num_gpus_per_worker: 0.0
-    learner_threads: 2
+    learner_threads: 1
     worker_threads: 1
     env_threads: 1
-    chunk_size: null
-    precision: float32
+    chunk_size: 128
+    precision: bfloat16
     cuda_graphs: false
     torch_compile: false
     deterministic: false
