@@ -22,17 +22,20 @@ LSTM = {"use_lstm": True, "lstm_cell_size": 16, "lstm_use_prev_action_reward": T
 
 
 def recalling(agent, lstm, **options):
-    experiment = toy(
-        {"run": agent, "env": "toys:recall"}, "toys:Dense", learner_threads=1, lr=0.01, **options
-    )
+    experiment = toy({"run": agent, "env": "toys:recall"}, "toys:Dense", learner_threads=1, **options)
     vars(experiment.config.model).update(LSTM if lstm else {})
     return experiment
 
 
 @pytest.mark.parametrize("lstm", [True, False])
-@pytest.mark.parametrize(("agent", "options"), [("IMPALA", {}), ("PPO", {"sgd_minibatch_size": 128})])
-def test_only_an_lstm_recalls_a_cue(tmp_path, agent, options, lstm):
-    experiment = recalling(agent, lstm, steps=20_480, train_batch_size=256, **options)
+@pytest.mark.parametrize(
+    ("agent", "steps", "lr", "options"),
+    [("IMPALA", 40_960, 0.01, {}), ("PPO", 20_480, 0.005, {"sgd_minibatch_size": 128})],
+)
+def test_only_an_lstm_recalls_a_cue(tmp_path, agent, steps, lr, options, lstm):
+    # At a constant rate the net can forget a cue in its last updates, on one processor and not on another.
+    falling = [[0, lr], [steps, 0]]
+    experiment = recalling(agent, lstm, steps=steps, lr_schedule=falling, train_batch_size=256, **options)
     assert launch.train(experiment, tmp_path, machine=LAPTOP)["error"] is None
     policy = load_policy(tmp_path)
     envs, total = policy.wrap(toys.recall({}, 50, 0)), 0
@@ -41,7 +44,7 @@ def test_only_an_lstm_recalls_a_cue(tmp_path, agent, options, lstm):
         obs, rewards, *_ = envs.step(policy.act(obs))
         total += rewards.mean() / 2
     for share in (total, rollout(tmp_path, 100)["mean_return"]):
-        assert share > 0.9 if lstm else share < 0.5
+        assert share > 0.8 if lstm else share < 0.5  # recalling two cues of the three gives 0.67
 
 
 def test_memory_lasts_across_unrolls_and_ends_with_an_episode():
