@@ -17,9 +17,8 @@ from procgen_kit.runs import folder
 from procgen_kit.runs.migrations import migrated
 from procgen_kit.runs.record import OUTSIDE, RECORD, Record
 from procgen_kit.scoring.playing import score
-from procgen_kit.scoring.referee import SHORT_CLIP_STEPS
 from procgen_kit.scoring.rollout import check_outputs, levels_to_play
-from procgen_kit.scoring.video import write_video
+from procgen_kit.scoring.video import write_short_clip, write_video
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
 from procgen_kit.system.files import FORMAT_VERSION, check_writable, replacing, write_json, writing_for_user
@@ -150,7 +149,7 @@ def rollout_outside(
         write_json(output / RECORD, {"asked": data, "resolved": data})
         write_json(output / folder.SCORE, result)
         with replacing(output / folder.CLIP) as partial:
-            write_video(clip[:SHORT_CLIP_STEPS], partial, scale=2)
+            write_short_clip(clip, partial)
     if video:
         with writing_for_user(video) as partial:
             write_video(clip, partial)

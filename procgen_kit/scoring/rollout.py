@@ -20,8 +20,7 @@ from procgen_kit.runs.record import RECORD
 from procgen_kit.scoring.playing import ALL_LEVELS, Levels, score
 from procgen_kit.scoring.policy import Policy
 from procgen_kit.scoring.recording import MAX_EPISODES, Recorder
-from procgen_kit.scoring.referee import SHORT_CLIP_STEPS
-from procgen_kit.scoring.video import check_video_path, write_video
+from procgen_kit.scoring.video import check_video_path, write_short_clip, write_video
 from procgen_kit.system import project
 from procgen_kit.system.errors import Failed, Refused, describe
 from procgen_kit.system.files import (
@@ -197,7 +196,7 @@ def _keep(result: dict[str, Any], clip: list[np.ndarray], saved: checkpoint.Chec
     write_json(run / folder.SCORE, result)
     if clip:
         with replacing(run / folder.CLIP) as partial:
-            write_video(clip[:SHORT_CLIP_STEPS], partial, scale=2)
+            write_short_clip(clip, partial)
     if not (saved.can_resume and saved.experiment.config.loggers):
         return
     if trust.is_trusted(run) or trust.may_feed_loggers(run, saved.experiment):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from procgen_kit.config.games import FRAMES_PER_SECOND
+from procgen_kit.scoring.referee import SHORT_CLIP_STEPS
 from procgen_kit.system.errors import Refused
 
 CODECS = {".gif": "gif", ".mp4": "libx264", ".webm": "libvpx-vp9"}
@@ -17,8 +18,13 @@ def check_video_path(path: Path) -> None:
         raise Refused(f"--video {path}: give a file name that ends in {', '.join(CODECS)}.")
 
 
-def write_video(clip: list[np.ndarray], path: Path, scale: int = 3) -> None:
-    """Each entry of `clip` is `[envs, H, W, 3]`."""
+def write_short_clip(clip: list[np.ndarray], path: Path) -> None:
+    """The clip that a run stores. It stays under 500 kB, though a game that scrolls would fill twice that."""
+    write_video(clip[:SHORT_CLIP_STEPS], path, scale=2, bit_rate="320k")
+
+
+def write_video(clip: list[np.ndarray], path: Path, scale: int = 3, bit_rate: str | None = None) -> None:
+    """Each entry of `clip` is `[envs, H, W, 3]`. `bit_rate` is the most that an MP4 may spend."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix.lower() == ".gif":
         from PIL import Image
@@ -41,6 +47,8 @@ def write_video(clip: list[np.ndarray], path: Path, scale: int = 3) -> None:
             if path.suffix.lower() == ".webm"
             else {"preset": "veryfast"}
         )
+        if bit_rate:
+            stream.options |= {"maxrate": bit_rate, "bufsize": bit_rate}
         for picture in _pictures(clip, scale):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
         container.mux(stream.encode())

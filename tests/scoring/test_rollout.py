@@ -12,6 +12,7 @@ from procgen_kit.cli.output import print_table
 from procgen_kit.scoring import statistics
 from procgen_kit.scoring.referee import Referee
 from procgen_kit.scoring.rollout import rollout
+from procgen_kit.scoring.video import write_short_clip
 from procgen_kit.system.errors import Failed, Refused
 
 
@@ -65,6 +66,13 @@ def test_videos_play(limited_run, tmp_path, suffix):
     frames = [frame.to_ndarray(format="rgb24") for frame in av.open(tmp_path / f"clip{suffix}").decode()]
     assert len(frames) > 20
     assert not np.array_equal(frames[0], frames[-1])
+
+
+def test_a_stored_clip_is_small_however_busy_the_game(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(300, 4, 64, 64, 3), dtype=np.uint8)
+    write_short_clip(list(noise), tmp_path / "clip.mp4")
+    assert len(list(av.open(tmp_path / "clip.mp4").decode())) == 150
+    assert (tmp_path / "clip.mp4").stat().st_size < 500_000
 
 
 def test_a_piped_table_keeps_each_row_on_one_line(capsys):
