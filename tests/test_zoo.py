@@ -21,9 +21,11 @@ EPISODES = 32
 @pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.name)
 def test_an_agent_scores_as_its_card_says(agent):
     card = json.loads((agent / "rollout.json").read_text())
-    # So many episodes that an agent which passes is at least half way from a blind policy to its card.
-    blind, deviation = GAMES[agent.name].easy[0], stdev(card["returns"])
-    episodes = max(EPISODES, math.ceil((7 * deviation / (card["mean_return"] - blind)) ** 2))
+    deviation = stdev(card["returns"])
+    lead = card["mean_return"] - GAMES[agent.name].easy[0]
+    episodes = EPISODES
+    if lead > 0:  # so many that an agent which passes is at least half way from a blind policy to its card
+        episodes = max(episodes, math.ceil((7 * deviation / lead) ** 2))
     played = procgen_kit.rollout(agent, episodes=episodes, seed=1)
     assert played["game"] == agent.name
     assert abs(played["mean_return"] - card["mean_return"]) < 3.5 * deviation / math.sqrt(episodes)
