@@ -8,12 +8,13 @@ import pytest
 from helpers import ROOT
 
 import procgen_kit
-from procgen_kit.config.games import GAMES
+from procgen_kit.config.games import GAMES, normalize
 from procgen_kit.reporting.published import ppo_at
 from procgen_kit.runs.progress import read_rows
 
 AGENTS = sorted(card.parent for card in ROOT.glob("zoo/*/rollout.json"))
 ROUND_2 = ("bigfish", "chaser", "coinrun", "miner", "plunder", "starpilot")
+HELD_OUT = ("caveflyer", "climber", "dodgeball", "heist", "jumper", "ninja")
 EPISODES = 32
 
 
@@ -40,11 +41,17 @@ def test_an_agent_is_small_and_the_manual_has_its_score(agent):
         assert f"| {agent.name} | **{card['mean_return']:.1f}**" in (ROOT / page).read_text()
 
 
-def test_the_manual_has_the_mean_of_the_cards():
-    cards = [json.loads((ROOT / "zoo" / game / "rollout.json").read_text()) for game in ROUND_2]
+@pytest.mark.parametrize(
+    ("name", "games"), [("All 16", GAMES), ("Round 2's six", ROUND_2), ("The held-out six", HELD_OUT)]
+)
+def test_the_manual_has_the_mean_of_the_cards(name, games):
+    cards = [json.loads((ROOT / "zoo" / game / "rollout.json").read_text()) for game in games]
     mean = fmean(card["normalized_score"] for card in cards)
-    assert f"| Round 2's six, normalised | **{mean:.2f}**" in (ROOT / "README.md").read_text()
-    assert f"| Round 2's six, normalised | | **{mean:.3f}**" in (ROOT / "docs/results.md").read_text()
+    ppo = fmean(normalize(game, "easy", ppo_at(game, 0, 8e6)[1]) for game in games)
+    assert f"| {name}, normalised | **{mean:.2f}** | {ppo:.2f} |" in (ROOT / "README.md").read_text()
+    assert (
+        f"| {name}, normalised | | **{mean:.3f}** | | {ppo:.3f} |" in (ROOT / "docs/results.md").read_text()
+    )
 
 
 def lead_over_ppo(game, steps):
