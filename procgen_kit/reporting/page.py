@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from procgen_kit.reporting import baseline as baselines
-from procgen_kit.reporting import comparison, plots, remarks, summaries
+from procgen_kit.reporting import plots, remarks, summaries
 from procgen_kit.reporting.html import inline, render
 from procgen_kit.reporting.labels import group
 from procgen_kit.reporting.published import Point, ppo_returns
 from procgen_kit.reporting.runs import Run, read_runs
+from procgen_kit.reporting.tracks import SECOND_TRACK, tracks_of
 from procgen_kit.runs.folder import slug
 from procgen_kit.system import project
 from procgen_kit.system.errors import Refused
@@ -45,19 +46,12 @@ def write_report(
     groups = group(runs)
     compared = baselines.verdicts(groups) if baseline else []
     verdicts = [each.as_data() for each in compared]
-    scores = {label: found for label, members in groups.items() if (found := comparison.scores_of(members))}
-    rows = [row for label, members in groups.items() if (row := comparison.aggregate(label, members))]
-    pairs = comparison.improvements(scores)
+    tracks = tracks_of(groups)
     curves = _curves(groups)
-    warning = summaries.warning_about(groups)
-    drawn = curves | (
-        {"profiles": plots.profiles(*comparison.profiles(scores), list(groups))} if scores else {}
-    )
+    drawn = curves | {name: plot for track in tracks for name, plot in track.profiles(list(groups)).items()}
     tables = [
         baselines.table(compared),
-        summaries.games(groups),
-        summaries.scores(rows, warning),
-        summaries.improvements(pairs, comparison.ranked(scores)[comparison.MAX_COMPARED :], warning),
+        *(table for track in tracks for table in track.tables()),
         *(summaries.runs(runs), summaries.time(runs), summaries.config_differences(groups)),
     ]
     said = [(sentence, "") for sentence in unreadable]
@@ -72,6 +66,7 @@ def write_report(
         "report.html",
         runs=runs,
         groups=groups,
+        tracks=tracks,
         remarks=said,
         verdicts=verdicts,
         score_name=score_name,
@@ -95,14 +90,16 @@ def write_report(
         for table in (table for table in tables if table.rows):
             files[f"{table.name}.csv"] = table.csv().encode(errors="replace")
             files[f"{table.name}.tex"] = table.latex().encode(errors="replace")
-        _replace_figures(figures, files, ("curves-", "profiles.", *(f"{table.name}." for table in tables)))
+        names = ("profiles", *(table.name for table in tables))
+        own_names = (name + ending for name in names for ending in (".", f"{SECOND_TRACK}."))
+        _replace_figures(figures, files, ("curves-", *own_names))
     written = {"output": str(output), "figures": [str(figures / name) for name in files if figures]}
     return {
         **written,
         "runs": len(runs),
         "verdicts": verdicts,
-        "scores": rows,
-        "improvements": pairs,
+        "scores": [row for track in tracks for row in track.means],
+        "improvements": [pair for track in tracks for pair in track.pairs],
         "remarks": [" ".join(each).strip() for each in said],
     }
 

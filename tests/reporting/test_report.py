@@ -100,6 +100,27 @@ def test_two_runs_of_one_seed_count_once(runs, tmp_path):
     assert "again is left out" in (tmp_path / "r.html").read_text()
 
 
+def test_the_two_tracks_are_scored_apart(runs, tmp_path):
+    starpilot, _, bigfish, *_ = runs[1]
+    levels = {"env_name": "bigfish", "num_levels": 200}
+    limited = altered(bigfish, tmp_path / "limited", env_config=levels)
+    figures = tmp_path / "figures"
+
+    def games_in(name):
+        return [row["Game"] for row in csv.DictReader((figures / name).read_text("utf-8-sig").splitlines())]
+
+    result = write_report([starpilot, bigfish, limited], tmp_path / "r.html", figures)
+    assert (len(result["scores"]), result["improvements"]) == (2, [])
+    assert games_in("games.csv") == ["bigfish", "starpilot", "Mean normalised score"]
+    assert games_in("games-generalization.csv") == ["bigfish", "Mean normalised score"]
+    assert "200 levels" not in (figures / "games.csv").read_text()
+    assert 'id="scores-generalization"' in (tmp_path / "r.html").read_text()
+
+    write_report([limited], tmp_path / "r.html", figures)
+    assert games_in("games.csv") == ["bigfish", "Mean normalised score"]
+    assert not list(figures.glob("*-generalization.*"))
+
+
 def test_settings_are_named_by_what_tells_them_apart(runs, tmp_path):
     schedules = [[[0, 0.002], [250000, 0.002], [500000, end], [8000000, 0.0]] for end in (0.0003, 0.0001)]
     others = {"gamma": 0.5, "lambda": 0.5, "grad_clip": 9.0, "vf_loss_coeff": 9.0, "num_sgd_iter": 9}
