@@ -15,6 +15,7 @@ from procgen_kit.config.layout import split
 from procgen_kit.config.schema import Experiment
 from procgen_kit.envs.assembly import make_base, wrap
 from procgen_kit.envs.levels import ChosenLevels
+from procgen_kit.envs.reflection import Reflected
 from procgen_kit.envs.state import WrapperState, load_state, state_of
 from procgen_kit.learning.network import Network
 from procgen_kit.learning.tensors import Allocator, Batch, to_tensor
@@ -97,7 +98,8 @@ class Sampler:
         self.groups: list[_Group] = []
         sizes = split(num_envs, max(1, min(network.compute.lanes.width, num_envs // MIN_ENVS_PER_LANE)))
         for index, size in enumerate(sizes):
-            env_seed, action_seed = (derive_seed(derive_seed(seed, index), role) for role in (0, 1))
+            own_seed = derive_seed(seed, index)
+            env_seed, action_seed, view_seed = (derive_seed(own_seed, role) for role in range(3))
             first = sum(sizes[:index])
             names = experiment.games
             games = np.arange(first_env + first, first_env + first + size) % max(1, len(names))
@@ -106,8 +108,10 @@ class Sampler:
             else:
                 dealt = {"env_name": names[games[0] :] + names[: games[0]]} if names else {}
                 envs = make_base(experiment, size, env_seed, config.env_threads, **dealt)
-            meter = Meter(envs, network.compute.watchdog, games)
-            actor = Actor(network, rule, action_seed).attach(wrap(meter, config.wrappers, names))
+            envs = meter = Meter(envs, network.compute.watchdog, games)
+            if config.reflect_episodes:
+                envs = Reflected(meter, [names[game] for game in games], view_seed)
+            actor = Actor(network, rule, action_seed).attach(wrap(envs, config.wrappers, names))
             self.groups.append(_Group(first, meter, actor, np.zeros(size, np.float32)))
 
     @property

@@ -35,6 +35,16 @@ _VERTICAL_NAMES = {
 }
 # Nothing kills the player here. Plunder ends when its own timer runs out, which shots speed up.
 CANNOT_DIE = ("heist", "maze", "plunder")
+# The mirrors in which a game's levels look like other levels of it. Coinrun and ninja lead to the right,
+# under gravity, and plunder shows its target in one corner.
+MIRRORS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("chaser", "dodgeball", "heist", "maze"), ("left-right", "up-down", "diagonal")),
+    **dict.fromkeys(
+        ("bossfight", "caveflyer", "climber", "fruitbot", "jumper", "leaper", "miner"), ("left-right",)
+    ),
+    "bigfish": ("left-right", "up-down"),
+    "starpilot": ("up-down",),
+}
 _STEP_LIMITS = {"bigfish": 6000, "bossfight": 4000, "leaper": 500, "maze": 500, "plunder": 4000}
 
 

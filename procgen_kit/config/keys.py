@@ -46,6 +46,9 @@ class Config:
     wrappers: list[Any] = setting([], "Vector wrappers, innermost first.")
     loggers: list[Any] = setting([], "`wandb`, `mlflow` or `package.module:Class`, written like `wrappers`.")
     augment: Augment = setting(Augment(), "Changes frames at random on the learner's device.")
+    reflect_episodes: bool = setting(
+        False, "Shows each training episode in a random one of [its game's mirrors](#mirrors)."
+    )
     evaluation_temperature: float = setting(
         1.0, "Divides the logits at rollout. 0 takes the best action.", ge=0
     )

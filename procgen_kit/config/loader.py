@@ -96,6 +96,8 @@ class Draft:
         names.env(experiment.env)
         if experiment.env == PROCGEN:
             config.env_config = _check_game(config.env_config, checker)
+        elif config.reflect_episodes:
+            checker.error(("config", "reflect_episodes"), "a custom env has no known mirrors", "Remove it.")
         names.model(config.model, config.model_options())
         _check_schedules(config, experiment.stop.timesteps_total, checker)
         config.wrappers = names.wrappers(config.wrappers)

@@ -33,6 +33,7 @@ ADDED: dict[str, dict[str, Any]] = {
         "config.num_learners": 1,
         "config.cuda_graphs": "auto",
         "config.deterministic": False,
+        "config.reflect_episodes": False,
     },
     "config.vtrace_clip_rho_threshold": {"config.advantage_memory": 0.0, "config.previous_action_coeff": 0.0},
     "config.beta_clone": {

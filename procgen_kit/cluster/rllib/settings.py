@@ -50,6 +50,7 @@ _KITS_OWN = (
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "augment.translate": (0,),
     "augment.cutout": (0,),
+    "reflect_episodes": (False,),
     "model.use_lstm": (False,),
     "optimizer": ("adam",),
     "normalize_rewards": (False,),
