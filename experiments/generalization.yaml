@@ -1,4 +1,4 @@
-# cpu.yaml for the generalization track: 200 training levels, and a test curve. It has not been scored.
+# cpu.yaml for the generalization track: 200 training levels, each in its mirrors, and a test curve.
 generalization:
   run: IMPALA
   stop: {timesteps_total: 8000000, time_total_s: 7200}
@@ -9,6 +9,7 @@ generalization:
     env_config: {env_name: coinrun, distribution_mode: easy, num_levels: 200}
     model: {custom_model: focus_cnn}
     wrappers: [merge_actions, {frame_stack: {frames: 2}}]
+    reflect_episodes: true
     evaluation_interval: 122  # every 500,000 steps
     evaluation_num_episodes: 32
     rollout_fragment_length: 64
