@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from statistics import fmean, stdev
 
 import pytest
@@ -12,14 +13,15 @@ from procgen_kit.config.games import GAMES, normalize
 from procgen_kit.reporting.published import ppo_at
 from procgen_kit.runs.progress import read_rows
 
-AGENTS = sorted(card.parent for card in ROOT.glob("zoo/*/rollout.json"))
+ZOO = ROOT / "zoo"
+AGENTS = sorted(card.parent for card in ZOO.rglob("rollout.json"))
 ROUND_2 = ("bigfish", "chaser", "coinrun", "miner", "plunder", "starpilot")
 HELD_OUT = ("caveflyer", "climber", "dodgeball", "heist", "jumper", "ninja")
 EPISODES = 32
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.name)
+@pytest.mark.parametrize("agent", AGENTS, ids=lambda path: str(path.relative_to(ZOO)))
 def test_an_agent_scores_as_its_card_says(agent):
     card = json.loads((agent / "rollout.json").read_text())
     deviation = stdev(card["returns"])
@@ -32,20 +34,25 @@ def test_an_agent_scores_as_its_card_says(agent):
     assert abs(played["mean_return"] - card["mean_return"]) < 3.5 * deviation / math.sqrt(episodes)
 
 
-@pytest.mark.parametrize("agent", AGENTS, ids=lambda path: path.name)
+@pytest.mark.parametrize("agent", AGENTS, ids=lambda path: str(path.relative_to(ZOO)))
 def test_an_agent_is_small_and_the_manual_has_its_score(agent):
     card, summary = (json.loads((agent / name).read_text()) for name in ("rollout.json", "summary.json"))
     assert sum(path.stat().st_size for path in agent.rglob("*") if path.is_file()) <= 2_000_000
     assert (card["episodes"], summary["stop_reason"], len(summary["commit"])) == (1000, "steps", 40)
+    unseen = card["mean_return"]
+    row = re.escape(f"| {agent.name} | **{unseen:.1f}**")
+    if agent.parent.name == "generalization":
+        seen = card["on_training_levels"]["mean_return"]
+        row += r"[^|]*" + re.escape(f"| {seen:.1f} | {seen - unseen:.1f} |")
     for page in ("README.md", "docs/results.md"):
-        assert f"| {agent.name} | **{card['mean_return']:.1f}**" in (ROOT / page).read_text()
+        assert re.search(row, (ROOT / page).read_text())
 
 
 @pytest.mark.parametrize(
     ("name", "games"), [("All 16", GAMES), ("Round 2's six", ROUND_2), ("The held-out six", HELD_OUT)]
 )
 def test_the_manual_has_the_mean_of_the_cards(name, games):
-    cards = [json.loads((ROOT / "zoo" / game / "rollout.json").read_text()) for game in games]
+    cards = [json.loads((ZOO / game / "rollout.json").read_text()) for game in games]
     mean = fmean(card["normalized_score"] for card in cards)
     ppo = fmean(normalize(game, "easy", ppo_at(game, 0, 8e6)[1]) for game in games)
     assert f"| {name}, normalised | **{mean:.2f}** | {ppo:.2f} |" in (ROOT / "README.md").read_text()
@@ -56,7 +63,7 @@ def test_the_manual_has_the_mean_of_the_cards(name, games):
 
 def lead_over_ppo(game, steps):
     """The normalised training return of the last 250,000 steps, less PPO's after 8M."""
-    rows = [row for row in read_rows(ROOT / "zoo" / game) if steps - 250_000 < row["env_steps"] <= steps]
+    rows = [row for row in read_rows(ZOO / game) if steps - 250_000 < row["env_steps"] <= steps]
     recent = fmean(row["mean_return"] for row in rows if "mean_return" in row)
     blind, best = GAMES[game].easy
     return (recent - ppo_at(game, 0, 8e6)[1]) / (best - blind)
