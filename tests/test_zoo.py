@@ -61,6 +61,17 @@ def test_the_manual_has_the_mean_of_the_cards(name, games):
     )
 
 
+def test_the_manual_has_the_means_on_200_levels():
+    cards = [json.loads((ZOO / "generalization" / game / "rollout.json").read_text()) for game in ROUND_2]
+    unseen = fmean(card["normalized_score"] for card in cards)
+    seen = fmean(card["on_training_levels"]["normalized_score"] for card in cards)
+    ppo = fmean(normalize(game, "easy", ppo_at(game, 200, 8e6)[1]) for game in ROUND_2)
+    short = f"| **{unseen:.2f}** | {seen:.2f} | {seen - unseen:.2f} | {ppo:.2f} |"
+    full = f"| **{unseen:.3f}** | {seen:.3f} | {seen - unseen:.3f} | | | {ppo:.3f} |"
+    assert short in (ROOT / "README.md").read_text()
+    assert full in (ROOT / "docs/results.md").read_text()
+
+
 def lead_over_ppo(game, steps):
     """The normalised training return of the last 250,000 steps, less PPO's after 8M."""
     rows = [row for row in read_rows(ZOO / game) if steps - 250_000 < row["env_steps"] <= steps]
